@@ -1,0 +1,31 @@
+"""Classify an image, and say when not to trust the answer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from demur.bundle import read_bundle as read_bundle
+    from demur.client import predict_remotely as predict_remotely
+    from demur.errors import DemurError as DemurError
+    from demur.export.pipeline import export_bundle as export_bundle
+    from demur.predictor import load as load
+    from demur.server.supervisor import serve as serve
+    from demur.summary import describe as describe
+
+# Each name is imported on first use, because torch takes seconds to load.
+_HOMES = {
+    "DemurError": "errors",
+    "describe": "summary",
+    "export_bundle": "export.pipeline",
+    "load": "predictor",
+    "predict_remotely": "client",
+    "read_bundle": "bundle",
+    "serve": "server.supervisor",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'demur' has no attribute {name!r}")
+    return getattr(import_module(f"demur.{_HOMES[name]}"), name)

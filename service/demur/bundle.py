@@ -1,0 +1,154 @@
+"""The stored form of a model: features.onnx, head.npz and manifest.json in one folder."""
+
+import hashlib
+import io
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from demur.errors import BundleError
+from demur.manifest import FORMAT, Manifest
+from demur.storage import replace_folder
+
+MANIFEST, GRAPH, HEAD = "manifest.json", "features.onnx", "head.npz"
+_OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, ".DS_Store"})
+_OUTSIDE_VERSION = frozenset({"quality", "created", "version"})
+
+Location = str | PathLike[str]
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    name: str
+    manifest: Manifest
+    graph: bytes
+    arrays: Arrays
+
+
+def artifacts_folder() -> Path:
+    """Where `digits` and its samples are: inside an installed package, or atop a checkout."""
+    package = Path(__file__).parent
+    installed = package / "model_artifacts"
+    return installed if installed.is_dir() else package.parents[1] / "model_artifacts"
+
+
+def locate(path: Location | None) -> Path:
+    """No path means the built-in model, and so does `digits` where no such folder exists."""
+    if path is None or (str(path) == "digits" and not Path(path).exists()):
+        return artifacts_folder() / "digits"
+    return Path(path)
+
+
+def find_bundles(path: Location | None) -> list[Path]:
+    """The bundles in a folder of bundles; anything else is taken to be one bundle."""
+    folder = locate(path)
+    if _looks_like_bundle(folder):
+        return [folder]
+    children = sorted(child for child in folder.glob("[!.]*") if _looks_like_bundle(child))
+    return children or [folder]
+
+
+def read_bundle(path: Location | None = None) -> Bundle:
+    folder = locate(path)
+    if not folder.is_dir():
+        problem = "is not a folder" if folder.exists() else "does not exist"
+        raise BundleError(f"{folder} {problem}. A bundle is a folder that `demur export` wrote.")
+    text = _read(folder, MANIFEST)
+    manifest = _parse_manifest(folder, text)
+    files = {name: _read(folder, name) for name in (GRAPH, HEAD)}
+    for name, digest in _digests(files).items():
+        if manifest.files.get(name) != digest:
+            if _read(folder, MANIFEST) != text:
+                return read_bundle(folder)  # It was replaced while we read it.
+            raise _damaged(folder, f"{name} does not match its checksum")
+    with np.load(io.BytesIO(files[HEAD]), allow_pickle=False) as archive:
+        return Bundle(folder.resolve().name, manifest, files[GRAPH], dict(archive))
+
+
+def write_bundle(path: Location, manifest: Manifest, graph: bytes, arrays: Arrays) -> Bundle:
+    folder = Path(path)
+    check_destination(folder)
+    head = io.BytesIO()
+    np.savez(head, allow_pickle=False, **arrays)
+    files = {GRAPH: graph, HEAD: head.getvalue()}
+    fields = manifest.model_dump(mode="json") | {"files": _digests(files)}
+    fields["created"] = datetime.now(UTC).isoformat(timespec="seconds")
+    fields["version"] = _version(fields)
+    files[MANIFEST] = json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"
+    try:
+        replace_folder(folder, files)
+    except OSError as error:
+        raise BundleError(f"Cannot write the bundle {folder}: {error}.") from None
+    return Bundle(folder.resolve().name, Manifest.model_validate(fields), graph, arrays)
+
+
+def check_destination(folder: Path) -> None:
+    """Writing replaces the whole folder, so it must hold nothing but an older bundle."""
+    if any(path.is_file() for path in (folder, *folder.parents)):
+        raise BundleError(f"A file is in the way of the folder {folder}: choose another --out.")
+    if folder.resolve() == Path.cwd():
+        raise BundleError("A bundle cannot replace the working folder: name a folder with --out.")
+    names = {child.name for child in folder.glob("*")}
+    strays = sorted(names - (_OWN_FILES if HEAD in names else {".DS_Store"}))
+    if strays:
+        raise BundleError(
+            f"{folder} holds {strays[0]}, which writing a bundle there would delete: "
+            "move it, or choose another --out."
+        )
+
+
+def _looks_like_bundle(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MANIFEST, GRAPH, HEAD))
+
+
+def _read(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except OSError as error:
+        raise BundleError(
+            f"{folder} is not a whole bundle: cannot read {name} ({error.strerror})."
+        ) from None
+
+
+def _parse_manifest(folder: Path, text: bytes) -> Manifest:
+    try:
+        fields = json.loads(text)
+    except ValueError as error:
+        raise _damaged(folder, f"{MANIFEST} is not valid JSON ({error})") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+        raise _damaged(folder, f"{MANIFEST} states no format")
+    if fields["format"] > FORMAT:
+        raise BundleError(
+            f"The bundle {folder} has format {fields['format']}, and this version of demur reads "
+            f"up to format {FORMAT}: upgrade demur."
+        )
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise _damaged(folder, f"{MANIFEST} is wrong at {where} ({fault['msg']})") from None
+    if manifest.version != _version(fields):
+        raise _damaged(folder, f"{MANIFEST} was changed after it was written")
+    return manifest
+
+
+def _digests(files: dict[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
+def _version(fields: dict[str, Any]) -> str:
+    deciding = {name: value for name, value in fields.items() if name not in _OUTSIDE_VERSION}
+    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _damaged(folder: Path, cause: str) -> BundleError:
+    return BundleError(f"The bundle {folder} is damaged: {cause}. Copy or export it again.")

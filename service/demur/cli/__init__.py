@@ -1,0 +1,28 @@
+"""The `demur` command: a thin layer over the package's public functions."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from demur.cli.arguments import parser
+from demur.errors import DemurError
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(parser().parse_args(argv))
+    command = options.pop("command")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("demur").setLevel(logging.INFO)
+    try:
+        return int(command(**{k: v for k, v in options.items() if v is not None}) or 0)
+    except DemurError as error:
+        print(f"demur: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

@@ -1,0 +1,125 @@
+"""The command line's grammar."""
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from fractions import Fraction
+from importlib.metadata import version
+from pathlib import Path
+
+from demur.cli import commands
+from demur.server.settings import Settings
+
+_DATA_FORMS = "class folders, a flat folder, a .csv, an .npz or an IDX images file"
+_DEVICES = "auto, cpu, cuda or cuda:N"
+
+
+def parser() -> ArgumentParser:
+    root = ArgumentParser(
+        prog="demur", description="Classify an image, and say when not to trust the answer."
+    )
+    root.add_argument("--version", action="version", version=f"demur {version('demur')}")
+    subparsers = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Callable[..., object], summary: str) -> ArgumentParser:
+        subparser = subparsers.add_parser(command.__name__, help=summary, description=summary)
+        subparser.set_defaults(command=command)
+        return subparser
+
+    _serve(add(commands.serve, "serve a bundle, or a folder of bundles, over HTTP"))
+    _export(add(commands.export, "make a bundle from a trained network and its images"))
+    _predict(add(commands.predict, "classify image files"))
+    _inspect(add(commands.inspect, "say what a bundle holds and promises"))
+    return root
+
+
+def _serve(command: ArgumentParser) -> None:
+    command.add_argument(
+        "path",
+        nargs="?",
+        default=os.environ.get("DEMUR_PATH") or None,
+        metavar="PATH",
+        help="a bundle or a folder of bundles (DEMUR_PATH; default: the built-in digits)",
+    )
+    for name, summary in {
+        "host": "the address to listen on",
+        "port": "the port; 0 picks a free one",
+        "workers": "worker processes",
+        "device": _DEVICES,
+        "drain_seconds": "how long to go on answering after SIGTERM",
+    }.items():
+        variable, default = f"DEMUR_{name.upper()}", getattr(Settings, name)
+        command.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=type(default),
+            default=os.environ.get(variable) or default,
+            help=f"{summary} ({variable}; default: {default})",
+        )
+
+
+def _export(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="an .onnx or .pt2 file, or module:callable")
+    add("--data", required=True, help=f"images to fit on, usually the training set: {_DATA_FORMS}")
+    add("--out", required=True, metavar="BUNDLE", help="the folder to write")
+    held_out = command.add_mutually_exclusive_group().add_argument
+    held_out("--calibration", metavar="DATA", help="images that the network never saw")
+    held_out("--unseen", action="store_true", help="the network saw none of --data, so split it")
+    add("--weights", metavar="FILE", help="a state dict for module:callable")
+    add("--labels", metavar="FILE", help="class names, one a line, in the order of the outputs")
+    add("--device", help=f"{_DEVICES} (default: auto)")
+    add = command.add_argument_group("preprocessing, as in training").add_argument
+    add("--size", type=_size, metavar="N|HxW", help="needed if the network does not state it")
+    add("--fit", choices=["stretch", "crop", "pad"], help="default: stretch")
+    add("--resize", type=int, metavar="N", help="with --fit crop: the shorter side before cropping")
+    add(
+        "--interpolation",
+        choices=["nearest", "bilinear", "bicubic", "lanczos"],
+        help="default: bilinear",
+    )
+    add("--colour", "--color", choices=["grey", "rgb", "bgr"], help="default: grey or rgb")
+    add("--scale", type=_number, help="multiplies the 0-255 pixel values (default: 1/255)")
+    add("--mean", type=_numbers, nargs="+", help="subtracted after scaling")
+    add("--std", type=_numbers, nargs="+", help="divides after that")
+    add(
+        "--background",
+        type=int,
+        metavar="0-255",
+        help="the grey behind transparency and padding (default: 255)",
+    )
+
+
+def _predict(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("images", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
+    where = command.add_mutually_exclusive_group().add_argument
+    where("--bundle", help="default: the built-in digits")
+    where("--url", help="a running service, such as http://127.0.0.1:8000")
+    add("--json", action="store_true", dest="as_json", help="print one prediction a line")
+    add("--method", choices=["calibrated", "votes"], help="default: calibrated")
+    add("--gamma", type=float, help="override the confidence threshold")
+    add("--samples", type=int, help="override the number of samples")
+    add("--device", default="auto", help=f"{_DEVICES} (default: auto)")
+
+
+def _inspect(command: ArgumentParser) -> None:
+    command.add_argument("bundle", nargs="?", metavar="BUNDLE", help="default: the built-in digits")
+    command.add_argument("--json", action="store_true", dest="as_json", help="print the manifest")
+
+
+def _size(text: str) -> tuple[int, int]:
+    height, _, width = text.lower().partition("x")
+    if not (height.isdecimal() and (width or height).isdecimal()):
+        raise ArgumentTypeError(f"{text!r} is not a size such as 224 or 480x640")
+    return int(height), int(width or height)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ValueError, ZeroDivisionError):
+        raise ArgumentTypeError(f"{text!r} is not a number such as 0.5 or 1/255") from None
+
+
+def _numbers(text: str) -> list[float]:
+    return [_number(part) for part in text.split(",") if part]

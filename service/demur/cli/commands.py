@@ -1,0 +1,64 @@
+"""What each command does with its arguments. Imports wait, so that `--help` is instant."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import demur
+from demur.errors import DataError, DemurError
+
+
+def serve(**options: Any) -> None:
+    demur.serve(**options)
+
+
+def export(**options: Any) -> None:
+    print(demur.describe(demur.export_bundle(**options)))
+
+
+def inspect(as_json: bool, bundle: str | None = None) -> None:
+    found = demur.read_bundle(bundle)
+    print(found.manifest.model_dump_json(indent=2) if as_json else demur.describe(found))
+
+
+def predict(
+    images: list[Path],
+    as_json: bool,
+    device: str,
+    bundle: str | None = None,
+    url: str | None = None,
+    **options: Any,
+) -> int:
+    files = list(_files(images))
+    if url is None:
+        results = demur.load(bundle, device).predict_many(files, **options)
+    else:
+        results = demur.predict_remotely(url, files, **options)
+    failed = False
+    for file, result in zip(files, results, strict=True):
+        if isinstance(result, DemurError):
+            failed = True
+            record, words = {"error": str(result), "code": result.code}, f"error: {result}"
+        else:
+            verdict = f"outlier ({', '.join(result['reasons'])})" if result["outlier"] else "ok"
+            record = dict(result)  # type: ignore[arg-type]
+            words = f"{result['class']}  {result['confidence']:.3f}  {verdict}"
+        line = json.dumps({"file": str(file), **record}) if as_json else f"{file}  {words}"
+        print(_printable(line))
+    return int(failed)
+
+
+def _files(paths: list[Path]) -> Iterator[Path]:
+    from demur.images.folders import image_files
+
+    for path in paths:
+        files = image_files(path) if path.is_dir() else [path]
+        if not files:
+            raise DataError(f"There are no images in {path}.")
+        yield from files
+
+
+def _printable(line: str) -> str:
+    """File names and labels must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

@@ -1,0 +1,1 @@
+"""Make bundles: open a network, fit its uncertainty, calibrate it."""

@@ -1,0 +1,1 @@
+"""Edits of ONNX graphs, and the runner that executes the result."""

@@ -1,0 +1,59 @@
+"""Run a graph in onnxruntime. Serving needs nothing else from this package."""
+
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from demur.errors import ModelError
+from demur.hardware import usable_cores
+
+CPU_PROVIDER = "CPUExecutionProvider"
+CUDA_PROVIDER = "CUDAExecutionProvider"
+_LOG_FATAL_ONLY = 4  # Anything less grave reaches the caller as an exception.
+
+
+def cuda_provider_installed() -> bool:
+    return CUDA_PROVIDER in onnxruntime.get_available_providers()
+
+
+class Runner:
+    """A graph with one input, whose first axis is the batch."""
+
+    def __init__(self, graph: bytes, gpu: int | None = None, threads: int | None = None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or usable_cores()
+        options.log_severity_level = _LOG_FATAL_ONLY
+        # Idle threads that spin would take the cores that decode images.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        providers: list[Any] = [CPU_PROVIDER]
+        if gpu is not None and cuda_provider_installed():
+            # TF32 would move logits far enough to change verdicts.
+            settings = {"device_id": gpu, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+            providers.insert(0, (CUDA_PROVIDER, settings))
+        try:
+            self._session = onnxruntime.InferenceSession(graph, options, providers)
+        except Exception as error:  # onnxruntime's errors share no narrower base.
+            raise ModelError(f"onnxruntime cannot load the network: {error}") from None
+        self._session.disable_fallback()
+        (source,) = self._session.get_inputs()
+        self._input: str = source.name
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._fixed_batch = source.shape[0] if isinstance(source.shape[0], int) else None
+
+    @property
+    def provider(self) -> str:
+        return str(self._session.get_providers()[0])
+
+    def run(self, batch: NDArray[Any]) -> list[NDArray[Any]]:
+        size = self._fixed_batch
+        if size is None or size == len(batch):
+            try:
+                return list(self._session.run(self._outputs, {self._input: batch}))
+            except Exception as error:
+                raise ModelError(f"onnxruntime cannot run the network: {error}") from None
+        # np.resize fills the last part by repeating rows.
+        parts = np.resize(batch, (-(-len(batch) // size), size, *batch.shape[1:]))
+        results = zip(*map(self.run, parts), strict=True)
+        return [np.concatenate(result)[: len(batch)] for result in results]

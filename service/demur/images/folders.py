@@ -1,0 +1,50 @@
+"""Sets kept as folders of image files."""
+
+import os
+from pathlib import Path
+
+from demur.errors import DataError
+from demur.images.example import Example
+
+# Formats that the decoder refuses are listed too, so that such files are reported, not overlooked.
+IMAGE_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffix in (
+        *("png", "apng", "jpg", "jpeg", "jpe", "jfif", "mpo", "webp", "avif", "tif", "tiff"),
+        *("bmp", "gif", "heic", "heif", "jxl", "jp2", "ppm", "pgm"),
+    )
+)
+SPLIT_FOLDERS = frozenset({"train", "val", "valid", "validation", "test"})
+
+
+def image_files(folder: Path) -> list[Path]:
+    """Every image at any depth, sorted, without the hidden files that desktops leave about."""
+    files: list[Path] = []
+    for parent, children, names in os.walk(folder, followlinks=True):
+        children[:] = [name for name in children if not _is_hidden(name)]
+        paths = (Path(parent, name) for name in names if not _is_hidden(name))
+        files += (path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES)
+    return sorted(files)
+
+
+def read_folder(folder: Path) -> list[Example]:
+    """A folder of class folders, or a flat folder without labels."""
+    files = {path: path.relative_to(folder).parts for path in image_files(folder)}
+    classes = {parts[0] for parts in files.values() if len(parts) > 1}
+    loose = [path.name for path, parts in files.items() if len(parts) == 1]
+    if classes and {name.lower() for name in classes} <= SPLIT_FOLDERS:
+        raise DataError(
+            f"{folder} holds splits ({', '.join(sorted(classes))}), not classes: name one of them."
+        )
+    if classes and loose:
+        raise DataError(
+            f"{folder} holds both class folders and {len(loose)} images outside them, such as "
+            f"{loose[0]}: move those into a class folder or out of the set."
+        )
+    return [
+        Example(str(path), path, parts[0] if classes else None) for path, parts in files.items()
+    ]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")

@@ -1,0 +1,123 @@
+"""A picture to the bytes that a bundle's graph reads. The graph scales and normalises them."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from demur.errors import DemurError, NotFoundError
+from demur.images.decoding import as_seen, open_image
+
+Pixels = NDArray[np.uint8]
+"""[height, width, channels], or a stack of those."""
+
+ImageLike = bytes | str | PathLike[str] | Image.Image | Pixels
+Colour = Literal["grey", "rgb", "bgr"]
+Fit = Literal["stretch", "crop", "pad"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The network's input is (pixel × scale − mean) / std, after fitting to height × width."""
+
+    height: int
+    width: int
+    colour: Colour = "rgb"
+    fit: Fit = "stretch"
+    resize: int | None = None
+    """With `crop`: the length of the shorter side before the centre is cut out."""
+    interpolation: Interpolation = "bilinear"
+    background: int = 255
+    scale: float = 1 / 255
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def __post_init__(self) -> None:
+        rules = {
+            "--size must be positive": min(self.height, self.width) > 0,
+            "--resize must be at least --size, and goes with --fit crop": self.resize is None
+            or (self.fit == "crop" and self.resize >= max(self.height, self.width)),
+            "--background must be from 0 to 255": 0 <= self.background <= 255,
+            "--scale and --std must be positive": min(self.scale, *self.std) > 0,
+            "--mean and --std take one value, or one for each channel": (
+                {len(self.mean), len(self.std)} <= {1, self.shape[2]}
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise DemurError(f"{rule}.")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, 1 if self.colour == "grey" else 3
+
+    def pixels(self, source: ImageLike) -> Pixels:
+        image = self.picture(source)
+        if self.colour == "grey" and image.mode != "L":
+            image = image.convert("L")
+        if image.size != (self.width, self.height):
+            image = self._fitted(image)
+        if self.colour != "grey" and image.mode != "RGB":
+            image = image.convert("RGB")
+        return np.frombuffer(image.tobytes(), np.uint8).reshape(self.shape)
+
+    def picture(self, source: ImageLike) -> Image.Image:
+        """The source as a person would see it, at its own size."""
+        return as_seen(_opened(source), self.background)
+
+    def _fitted(self, image: Image.Image) -> Image.Image:
+        size, resample = (self.width, self.height), Image.Resampling[self.interpolation.upper()]
+        if self.fit == "crop":
+            return image.resize(size, resample, box=self._centre(image))
+        if self.fit == "pad":
+            zoom = min(self.width / image.width, self.height / image.height)
+            inner = max(1, round(image.width * zoom)), max(1, round(image.height * zoom))
+            fill = f"rgb({self.background}, {self.background}, {self.background})"
+            return ImageOps.pad(image.resize(inner, resample), size, color=fill)
+        return image.resize(size, resample)
+
+    def _centre(self, image: Image.Image) -> tuple[float, float, float, float]:
+        """What torchvision's Resize and CenterCrop would keep, in the source's coordinates.
+
+        Resizing only this box bounds the cost of a very thin image.
+        """
+        shorter, target = min(image.size), self.resize or max(self.height, self.width)
+
+        def span(length: int, kept: int) -> tuple[float, float]:
+            resized = length * target // shorter
+            start = round((resized - kept) / 2)
+            return start * length / resized, (start + kept) * length / resized
+
+        left, right = span(image.width, self.width)
+        top, bottom = span(image.height, self.height)
+        return left, top, right, bottom
+
+
+def read_file(path: str | PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise NotFoundError(f"Cannot read {path}: {error.strerror}.", "unreadable_file") from None
+
+
+def _opened(source: ImageLike) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if not isinstance(source, np.ndarray):
+        return open_image(source if isinstance(source, bytes) else read_file(source))
+    if not is_image_shape(source.shape) or source.dtype != np.uint8:
+        raise DemurError(
+            f"An array image must be uint8, shaped HW or HWC; this one is {source.dtype}, "
+            f"shaped {source.shape}.",
+            "not_an_image",
+        )
+    return Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
+
+
+def is_image_shape(shape: tuple[int, ...]) -> bool:
+    return len(shape) >= 2 and 0 not in shape and shape[2:] in ((), (1,), (3,), (4,))

@@ -1,0 +1,89 @@
+"""Sets kept as a CSV of paths, labels and groups."""
+
+import csv
+import io
+import re
+from pathlib import Path, PureWindowsPath
+
+from demur.errors import DataError
+from demur.images.example import Example
+from demur.images.folders import IMAGE_SUFFIXES
+
+_LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
+_DELIMITERS = ",;\t|"
+
+Row = tuple[int, list[str]]
+"""A line number and the cells on it."""
+
+
+def read_table(path: Path) -> list[Example]:
+    """Paths are relative to the table. A header is needed only to tell further columns apart."""
+    rows = _rows(path)
+    first = next((index for index, (_, cells) in enumerate(rows) if _names_images(cells)), None)
+    if first is None:
+        raise DataError(f"{path} has no column of image paths, such as cats/1.jpg.")
+    header, body = rows[first - 1][1] if first else [], rows[first:]
+    file, label, group = _columns(path, header, body)
+    examples = []
+    for line, cells in body:
+        if cells == header:
+            continue
+        values = dict(enumerate(cells))
+        if not _names_images([values.get(file, "")]):
+            raise DataError(f"{path}, line {line}: column {file + 1} names no image file.")
+        image = path.parent / values[file].replace("\\", "/")
+        labelled = None if label is None else values.get(label) or None
+        grouped = None if group is None else values.get(group) or None
+        examples.append(Example(str(image), image, labelled, grouped))
+    return examples
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text: save it as UTF-8 (or CSV UTF-8).") from None
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _rows(path: Path) -> list[Row]:
+    """The non-empty rows, split at the delimiter that sets the most image paths apart."""
+    text = read_text(path)
+
+    def split(delimiter: str) -> list[Row]:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        return [(line, cells) for line, cells in rows if any(cells)]
+
+    def merit(rows: list[Row]) -> tuple[int, int]:
+        widths = [len(cells) for _, cells in rows if _names_images(cells)]
+        return len(widths), min(widths, default=0)
+
+    try:
+        return max(map(split, _DELIMITERS), key=merit)
+    except csv.Error as error:
+        raise DataError(f"{path} is not a readable CSV file: {error}.") from None
+
+
+def _columns(path: Path, header: list[str], body: list[Row]) -> tuple[int, int | None, int | None]:
+    """Where the path, the label and the group are."""
+    headings = [re.sub(r"[\W_]", "", cell).lower() for cell in header]
+    files = [column for column, cell in enumerate(body[0][1]) if _names_images([cell])]
+    if len(files) > 1 and "path" not in headings:
+        raise DataError(f"{path} has several columns of images: head the one to use `path`.")
+    file = headings.index("path") if len(files) > 1 else files[0]
+    group = headings.index("group") if "group" in headings else None
+    filled = {column for _, cells in body for column, cell in enumerate(cells) if cell}
+    labels = [column for column, heading in enumerate(headings) if heading in _LABEL_HEADINGS]
+    labels = labels or sorted(filled - {file, group})
+    if len(labels) > 1:
+        raise DataError(
+            f"{path}: any of the columns {[column + 1 for column in labels]} could hold the "
+            "labels: add a header that calls just one of them `label`."
+        )
+    return file, labels[0] if labels else None, group
+
+
+def _names_images(cells: list[str]) -> bool:
+    return any(PureWindowsPath(cell).suffix.lower() in IMAGE_SUFFIXES for cell in cells)

@@ -1,0 +1,98 @@
+"""What callers may ask for and what they get back, the same in Python and over HTTP."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing_extensions import TypedDict
+
+from demur.errors import DemurError, UnprocessableError
+
+MAX_SAMPLES = 100_000
+
+Reason = Literal["ambiguous"]
+
+
+class Options(BaseModel):
+    """Overrides for one prediction. A bundle's stated rates hold only without them."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    method: Literal["calibrated", "votes"] = Field(
+        default="calibrated",
+        description="`calibrated`: the mean softmax over the samples, fitted on held-out images. "
+        "`votes`: the vote shares and the rule of Malmström et al., as published.",
+    )
+    gamma: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="The confidence below which an answer is `ambiguous`.",
+    )
+    samples: int | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_SAMPLES,
+        description="How many times the logits are sampled; 1000 unless given.",
+    )
+
+    @classmethod
+    def parse(cls, values: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+        name = fault["loc"][0]
+        if fault["type"] == "extra_forbidden":
+            message = f"There is no option {name!r}: use {', '.join(cls.model_fields)}."
+        else:
+            message = f"{name}={fault['input']!r} is not valid. {fault['msg']}."
+        raise UnprocessableError(message, "invalid_option")
+
+
+class ModelId(TypedDict):
+    name: str
+    version: str
+
+
+class Latency(TypedDict):
+    """Milliseconds. `features` and `uncertainty` are those of the batch that the image was in."""
+
+    decode: float
+    queue: float
+    features: float
+    uncertainty: float
+    total: float
+
+
+Candidate = TypedDict("Candidate", {"class": str, "probability": float})
+
+Prediction = TypedDict(
+    "Prediction",
+    {
+        "class": Annotated[str, Field(description="The best guess, whether accepted or not.")],
+        "class_index": Annotated[int, Field(description="Its place in the model's labels.")],
+        "confidence": Annotated[float, Field(description="Its probability.")],
+        "pmf": Annotated[list[float], Field(description="Every class's probability, in order.")],
+        "top": Annotated[list[Candidate], Field(description="The five likeliest classes.")],
+        "outlier": Annotated[bool, Field(description="True if the guess should not be trusted.")],
+        "decision": Annotated[str | None, Field(description="The guess if accepted, else null.")],
+        "reasons": Annotated[
+            list[Reason], Field(description="`ambiguous`: no class is likely enough.")
+        ],
+        "model": ModelId,
+        "latency_ms": Latency,
+    },
+)
+
+
+class Failure(TypedDict):
+    error: Annotated[str, Field(description="The cause, and what to do.")]
+    code: Annotated[str, Field(description="A short, stable slug.")]
+
+
+def failure(error: DemurError) -> Failure:
+    return {"error": str(error), "code": error.code}
+
+
+def milliseconds(seconds: float) -> float:
+    return int(seconds * 1e6) / 1e3

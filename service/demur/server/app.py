@@ -1,0 +1,168 @@
+"""The routes."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from importlib.metadata import version
+from urllib.parse import parse_qsl
+
+from fastapi import FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import Field
+from starlette.exceptions import HTTPException
+from starlette.responses import PlainTextResponse, RedirectResponse
+from starlette.types import Message, Receive, Scope, Send
+from typing_extensions import TypedDict
+
+from demur.errors import DemurError, NotFoundError, UnavailableError, UnprocessableError
+from demur.manifest import Manifest
+from demur.predictor import Predictor
+from demur.schema import Options, failure
+from demur.server import openapi
+from demur.server.metrics import Metrics
+from demur.server.pipeline import Pipeline
+from demur.server.responses import error_response, json_response
+from demur.server.uploads import read_files
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class Model(Manifest):
+    """A bundle in service: its manifest, and where it runs."""
+
+    name: str
+    hardware: str = Field(description="What runs the network and the sampling.")
+
+
+class Models(TypedDict):
+    models: list[Model]
+
+
+class Status(TypedDict):
+    status: str
+
+
+class Service:
+    """The ASGI app. It counts requests, and takes predictions straight to their endpoints,
+    because FastAPI's middleware and routing cost as much as a small network does."""
+
+    def __init__(self, predictors: Sequence[Predictor], decoding_threads: int) -> None:
+        self.draining = False
+        self._metrics = Metrics()
+        decoders = ThreadPoolExecutor(decoding_threads, "decode")
+        self._pipelines = {p.name: Pipeline(p, decoders, self._metrics) for p in predictors}
+        for pipeline in self._pipelines.values():
+            pipeline.warm_up()
+        self._shortcuts: dict[str, tuple[str, Endpoint, dict[str, str]]] = {}
+        self._api = self._routes()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._api(scope, receive, send)
+        elif scope["method"] == "POST" and (shortcut := self._shortcuts.get(scope["path"])):
+            route, endpoint, scope["path_params"] = shortcut
+            request = Request(scope, receive)
+            try:
+                response = await endpoint(request)
+            except Exception as error:
+                response = error_response(request, error)
+            self._metrics.requests(route, response.status_code).inc()
+            await response(scope, receive, send)
+        else:
+
+            async def send_and_count(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    route = getattr(scope.get("route"), "path", "other")
+                    self._metrics.requests(route, message["status"]).inc()
+                await send(message)
+
+            await self._api(scope, receive, send_and_count)
+
+    async def predict(self, request: Request) -> Response:
+        """Send the file as the raw body, or as the multipart field `file`."""
+        pipeline = self._pipeline(request.path_params.get("name"))
+        options = _options(request.scope["query_string"])
+        files = await read_files(request)
+        if len(files) > 1:
+            raise UnprocessableError(
+                f"This route takes one file, not {len(files)}: use …/predict/batch.",
+                "several_files",
+            )
+        result = await pipeline.predict(files[0], options)
+        if isinstance(result, DemurError):
+            raise result
+        return json_response(result)
+
+    async def predict_batch(self, request: Request) -> Response:
+        """Send each image as a multipart field `file`. One that fails does not fail the rest."""
+        pipeline = self._pipeline(request.path_params.get("name"))
+        options = _options(request.scope["query_string"])
+        results = await pipeline.predict_all(await read_files(request), options)
+        return json_response(
+            {"results": [failure(r) if isinstance(r, DemurError) else r for r in results]}
+        )
+
+    async def list_models(self) -> Models:
+        """Every model in service."""
+        return {"models": [await self.describe_model(name) for name in self._pipelines]}
+
+    async def describe_model(self, name: str) -> Model:
+        """A model's labels, input, thresholds and measured quality."""
+        predictor = self._pipeline(name).predictor
+        return Model(name=name, hardware=predictor.hardware, **dict(predictor.manifest))
+
+    async def liveness(self) -> Status:
+        """Answers for as long as the service runs."""
+        return {"status": "ok"}
+
+    async def readiness(self) -> Status:
+        """Answers 200 from when every worker is warm until the service is told to stop."""
+        if self.draining:
+            raise UnavailableError("The service is stopping.", "draining")
+        return {"status": "ready"}
+
+    def metrics(self) -> Response:
+        """Prometheus metrics, added up over all workers."""
+        return Response(self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    def _pipeline(self, name: str | None) -> Pipeline:
+        if name is None and len(self._pipelines) == 1:
+            (name,) = self._pipelines
+        if name in self._pipelines:
+            return self._pipelines[name]
+        cause = "Several models are in service" if name is None else f"There is no model {name!r}"
+        raise NotFoundError(
+            f"{cause}: use /v1/models/NAME/predict with one of {', '.join(self._pipelines)}.",
+            "unknown_model",
+        )
+
+    def _routes(self) -> FastAPI:
+        api = FastAPIOffline(
+            title="demur",
+            summary="Classifies an image, and says when not to trust the answer.",
+            version=version("demur"),
+            redoc_url=None,
+            exception_handlers=dict.fromkeys((DemurError, HTTPException, 500), error_response),
+        )
+        for tail, endpoint in (("/predict", self.predict), ("/predict/batch", self.predict_batch)):
+            plain, named, batch = f"/v1{tail}", f"/v1/models/{{name}}{tail}", tail != "/predict"
+            api.add_api_route(plain, endpoint, **openapi.prediction_route(batch=batch, named=False))
+            api.add_api_route(named, endpoint, **openapi.prediction_route(batch=batch, named=True))
+            self._shortcuts[plain] = plain, endpoint, {}
+            for name in self._pipelines:
+                self._shortcuts[named.format(name=name)] = named, endpoint, {"name": name}
+        api.get("/v1/models", tags=["Models"])(self.list_models)
+        api.get("/v1/models/{name}", tags=["Models"], responses=openapi.failures([404, 422]))(
+            self.describe_model
+        )
+        api.get("/healthz", tags=["Operations"])(self.liveness)
+        api.get("/readyz", tags=["Operations"], responses=openapi.failures([503]))(self.readiness)
+        api.get("/metrics", tags=["Operations"], response_class=PlainTextResponse)(self.metrics)
+        api.get("/", include_in_schema=False)(lambda: RedirectResponse("docs"))
+        return api
+
+
+@lru_cache(maxsize=256)
+def _options(query: bytes) -> Options:
+    return Options.parse(dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True)))

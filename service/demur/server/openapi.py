@@ -1,0 +1,65 @@
+"""Describe the prediction routes, which read their own requests and so cannot be introspected."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from typing_extensions import TypedDict
+
+from demur.images.decoding import FORMATS, MAX_PIXELS
+from demur.schema import Failure, Options, Prediction
+from demur.server.uploads import FIELD, MAX_BODY_BYTES, MAX_FILES
+
+_FILE = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
+_FAILURES = {
+    400: "The body is empty or malformed.",
+    404: "There is no such model.",
+    413: f"The body is over {MAX_BODY_BYTES // 2**20} MiB or {MAX_FILES} files, or the image is "
+    f"over {MAX_PIXELS:,} pixels.",
+    415: f"The file is none of {', '.join(FORMATS)}.",
+    422: "The image is damaged, or a form field or an option is wrong.",
+    503: "The service is overloaded or stopping.",
+}
+
+
+class Batch(TypedDict):
+    """A result for each file, in order."""
+
+    results: list[Prediction | Failure]
+
+
+def failures(statuses: Iterable[int]) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Failure, "description": _FAILURES[status]} for status in statuses}
+
+
+def prediction_route(*, batch: bool, named: bool) -> dict[str, Any]:
+    """Arguments for FastAPI's `add_api_route`."""
+    field = {"type": "array", "items": _FILE} if batch else _FILE
+    form = {"type": "object", "properties": {FIELD: field}, "required": [FIELD]}
+    bodies: dict[str, Any] = {"multipart/form-data": {"schema": form}}
+    if not batch:
+        bodies["application/octet-stream"] = {"schema": _FILE}
+    parameters = [_query(*option) for option in Options.model_json_schema()["properties"].items()]
+    if named:
+        parameters.insert(0, _MODEL_NAME)
+    return {
+        "methods": ["POST"],
+        "tags": ["Predictions"],
+        "summary": ("Classify several images" if batch else "Classify an image")
+        + (" with a named model" if named else ""),
+        "operation_id": "predict" + "_batch" * batch + "_with_model" * named,
+        "response_model": Batch if batch else Prediction,
+        "responses": failures(_FAILURES),
+        "openapi_extra": {
+            "parameters": parameters,
+            "requestBody": {"required": True, "content": bodies},
+        },
+    }
+
+
+_MODEL_NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+
+
+def _query(name: str, field: dict[str, Any]) -> dict[str, Any]:
+    # A query string cannot say null, so an optional value is just its own type.
+    schema = field["anyOf"][0] if "anyOf" in field else field
+    return {"name": name, "in": "query", "description": field["description"], "schema": schema}

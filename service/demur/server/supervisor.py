@@ -1,0 +1,177 @@
+"""The parent process: it owns the port, deals connections to the workers and keeps them alive.
+
+Workers that share a listening socket take very unequal shares of the connections, and with
+SO_REUSEPORT a worker that dies or stops takes its backlog with it. So the parent accepts each
+connection and passes its descriptor to the next worker in turn. It never touches a request.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections import deque
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import uvloop
+
+from demur.errors import DemurError
+from demur.server.settings import Settings
+
+_BACKLOG = 4096
+_RETRY_SECONDS = 0.01
+_RESTART_SECONDS = 1
+
+log = logging.getLogger("demur")
+
+
+def serve(path: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    """Serve a bundle or a folder of bundles until SIGTERM or SIGINT. `Settings` has the options."""
+    settings = Settings(None if path is None else os.fspath(path), **options)
+    with _bind(settings) as listener, tempfile.TemporaryDirectory(prefix="demur-") as metrics:
+        uvloop.run(_Supervisor(settings, listener, metrics).run())
+
+
+def _bind(settings: Settings) -> socket.socket:
+    """Claim the port at once, but refuse connections until the workers are ready."""
+    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setblocking(False)
+    try:
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        listener.close()
+        raise _cannot_listen(settings, error) from None
+    return listener
+
+
+def _cannot_listen(settings: Settings, error: OSError) -> DemurError:
+    return DemurError(
+        f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
+        "Choose another --host or --port."
+    )
+
+
+class _Supervisor:
+    def __init__(self, settings: Settings, listener: socket.socket, metrics_folder: str) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._metrics_folder = metrics_folder
+        self._processes: set[asyncio.subprocess.Process] = set()
+        self._ready: deque[socket.socket] = deque()
+        self._dealer: asyncio.Task[None] | None = None
+        self._stopping = False
+        self._failure: DemurError | None = None
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._stop, number)
+        await asyncio.gather(*map(self._keep_alive, range(self._settings.workers)))
+        if self._failure:
+            raise self._failure
+
+    def _stop(self, number: int) -> None:
+        self._stopping = True
+        for process in self._processes:
+            with suppress(ProcessLookupError):
+                process.send_signal(number)
+
+    def _fail(self, error: DemurError) -> None:
+        self._failure = error
+        self._stop(signal.SIGINT)
+
+    async def _keep_alive(self, slot: int) -> None:
+        while not self._stopping:
+            problem = await self._run_worker(slot)
+            if self._stopping:
+                return
+            if problem is None:
+                log.warning("Worker %d stopped; starting another.", slot)
+            elif self._dealer and self._ready:
+                log.error("Worker %d could not start; the others carry on. %s", slot, problem)
+                await asyncio.sleep(_RESTART_SECONDS)
+            else:
+                self._fail(DemurError(problem))
+
+    async def _run_worker(self, slot: int) -> str | None:
+        """Run one worker to its end. If it never became ready, return the reason."""
+        channel, far_end = socket.socketpair()
+        with channel:
+            with far_end:
+                process = await self._spawn(slot, far_end.fileno())
+            self._processes.add(process)
+            if self._stopping:
+                process.terminate()
+            report = await _read_report(channel)
+            if "models" in report:
+                self._ready.append(channel)
+                if not self._dealer and len(self._ready) == self._settings.workers:
+                    self._open(report["models"])
+                await process.wait()
+                self._ready.remove(channel)
+            status = await process.wait()
+        self._processes.remove(process)
+        if "models" in report:
+            return None
+        return str(report.get("error", f"A worker ended with status {status} while starting."))
+
+    async def _spawn(self, slot: int, channel: int) -> asyncio.subprocess.Process:
+        arguments = json.dumps(asdict(self._settings)), str(slot), str(channel)
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "demur.server.worker", *arguments),
+            env=os.environ | {"PROMETHEUS_MULTIPROC_DIR": self._metrics_folder},
+            pass_fds=[channel],
+            # Ctrl-C reaches only this process, which passes it on once.
+            start_new_session=True,
+        )
+
+    def _open(self, models: list[str]) -> None:
+        try:
+            self._listener.listen(_BACKLOG)
+        except OSError as error:
+            self._fail(_cannot_listen(self._settings, error))
+            return
+        self._dealer = asyncio.create_task(self._deal())
+        host, port, *_ = self._listener.getsockname()
+        for model in models:
+            log.info("Model %s", model)
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        log.info("Ready on %s (workers: %d). The API is at /docs.", url, self._settings.workers)
+
+    async def _deal(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(self._listener)
+            except OSError as error:
+                log.warning("Could not accept a connection: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            with connection:
+                while not self._hand_over(connection):
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    def _hand_over(self, connection: socket.socket) -> bool:
+        for _ in range(len(self._ready)):
+            self._ready.rotate()
+            with suppress(OSError):  # That worker is swamped, stopping or dead.
+                socket.send_fds(self._ready[0], [b"."], [connection.fileno()])
+                return True
+        return False
+
+
+async def _read_report(channel: socket.socket) -> dict[str, Any]:
+    """The one line that a worker sends once it has loaded; empty if it died first."""
+    channel.setblocking(False)
+    line = b""
+    while not line.endswith(b"\n"):
+        if not (chunk := await asyncio.get_running_loop().sock_recv(channel, 4096)):
+            return {}
+        line += chunk
+    return dict(json.loads(line))

@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import onnx
+import pytest
+
+import demur
+from demur.images.sets import open_set
+from tests import networks
+from tests.serving import Server
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture(scope="session")
+def large_data():
+    if "DEMUR_DATA" not in os.environ:
+        pytest.skip("set DEMUR_DATA to run the tests on large data")
+    return Path(os.environ["DEMUR_DATA"])
+
+
+@pytest.fixture(scope="session")
+def mnist():
+    return open_set(DATA / "mnist.npz")
+
+
+@pytest.fixture(scope="session")
+def fashion():
+    return open_set(DATA / "fashion.npz")
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return demur.load()
+
+
+@pytest.fixture(scope="session")
+def mlp(mnist):
+    """Trained on the first thousand images of `mnist`."""
+    return networks.trained_mlp(mnist[:1000])
+
+
+@pytest.fixture(scope="session")
+def mlp_onnx(mlp, tmp_path_factory):
+    path = tmp_path_factory.mktemp("network") / "mlp.onnx"
+    onnx.save(networks.mlp_graph(mlp), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def mlp_bundle(mlp_onnx, mnist, tmp_path_factory):
+    """Calibrated on the second thousand images of `mnist`."""
+    path = tmp_path_factory.mktemp("bundles") / "mlp"
+    demur.export_bundle(mlp_onnx, mnist[:1000], path, calibration=mnist[1000:2000])
+    return path
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server() as running:
+        yield running

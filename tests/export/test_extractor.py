@@ -1,0 +1,133 @@
+"""Heads and inputs as exporters write them, each against the same arithmetic in NumPy."""
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from demur.errors import ModelError
+from demur.export.extractor import make_extractor
+from demur.export.sources import Source
+from demur.graph.runner import Runner
+from demur.images.example import Example
+from tests.networks import graph
+
+RANDOM = np.random.default_rng(0)
+IMAGES = RANDOM.integers(0, 256, (7, 4, 4, 3), np.uint8)
+W = RANDOM.normal(size=(5, 3)).astype(np.float32) * 4
+B = RANDOM.normal(size=5).astype(np.float32)
+WEIGHTS = {
+    "w": W,
+    "wt": W.T,
+    "kernel": W[..., None, None],
+    "b": B,
+    "one": W[:1],
+    "row": np.array([1, 3]),
+    "planes": np.array([0, 3, 4, 4]),
+}
+POOLED = IMAGES.mean((1, 2)) / 255
+LOGITS = POOLED @ W.T + B
+NCHW = "float[N, 3, 4, 4]"
+POOL = "p = GlobalAveragePool(x) f = Flatten(p)"
+GEMM = "y = Gemm<transB = 1>(f, w, b)"
+
+
+def extracted(declared, body, opset=17, **options):
+    model = graph(f"({declared} x) => (float[N, M] y) {{ {body} }}", opset, **WEIGHTS)
+    return make_extractor(Source(model), [Example("", image) for image in IMAGES], options)
+
+
+def probabilities(extractor):
+    features = Runner(extractor.graph).run(IMAGES)[0]
+    return softmax(features @ extractor.weights[:, :-1].T + extractor.weights[:, -1], axis=1)
+
+
+@pytest.mark.parametrize(
+    ("body", "logits"),
+    [
+        (f"{POOL} {GEMM}", LOGITS),
+        (f"{POOL} y = Gemm<alpha = 2.0, beta = 3.0>(f, wt, b)", 2 * POOLED @ W.T + 3 * B),
+        (f"{POOL} m = MatMul(f, wt) y = Add(b, m)", LOGITS),
+        (f"{POOL} t = Transpose(w) y = MatMul(f, t)", LOGITS - B),
+        (f"{POOL} z = Gemm(f, wt, b) y = Softmax(z)", LOGITS),
+        (f"{POOL} z = Gemm(f, wt, b) y = LogSoftmax(z)", LOGITS),
+        (f"{POOL} z = Gemm(f, wt, b) s = Softmax(z) y = Log(s)", LOGITS),
+        ("p = GlobalAveragePool(x) c = Conv(p, kernel, b) y = Flatten(c)", LOGITS),
+        ("c = Conv(x, kernel, b) p = GlobalAveragePool(c) y = Flatten(p)", LOGITS),
+        (f"{POOL} z = Gemm<transB = 1>(f, one) y = Sigmoid(z)", POOLED @ W[:1].T * [0, 1]),
+    ],
+)
+def test_heads(body, logits):
+    assert probabilities(extracted(NCHW, body)) == pytest.approx(softmax(logits, axis=1), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("declared", "body", "logits"),
+    [
+        ("float[N, 3, H, W]", POOL, LOGITS),
+        ("float[2, 3, 4, 4]", POOL, LOGITS),
+        ("float[N, 4, 4, 3]", "f = ReduceMean<axes = [1, 2], keepdims = 0>(x)", LOGITS),
+        ("float[N, 48]", "r = Reshape(x, planes) p = GlobalAveragePool(r) f = Flatten(p)", LOGITS),
+        (
+            "float16[N, 3, 4, 4]",
+            "c = Cast<to = 1>(x) p = GlobalAveragePool(c) f = Flatten(p)",
+            LOGITS,
+        ),
+        (
+            "uint8[N, 3, 4, 4]",
+            "c = Cast<to = 1>(x) p = GlobalAveragePool(c) f = Flatten(p)",
+            255 * POOLED @ W.T + B,
+        ),
+    ],
+)
+def test_inputs(declared, body, logits):
+    found = probabilities(extracted(declared, f"{body} {GEMM}"))
+    assert found == pytest.approx(softmax(logits, axis=1), abs=1e-3)
+
+
+def test_a_batch_size_of_one_is_freed(caplog):
+    extractor = extracted(
+        "float[1, 3, 4, 4]", f"p = GlobalAveragePool(x) f = Reshape(p, row) {GEMM}"
+    )
+    assert probabilities(extractor) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
+    assert "batch size is fixed" not in caplog.text
+
+
+def test_a_batch_size_that_cannot_be_freed_still_gives_each_image_its_own_answer(caplog):
+    body = f"m = ReduceMean<axes = [0]>(x) p = GlobalAveragePool(m) f = Flatten(p) {GEMM}"
+    extractor = extracted("float[1, 3, 4, 4]", body)
+    assert probabilities(extractor) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
+    assert "batch size is fixed" in caplog.text
+
+
+def test_a_network_that_mixes_the_images_of_a_batch_is_refused():
+    body = f"m = ReduceMean<axes = [0]>(x) d = Sub(x, m) p = GlobalAveragePool(d) f = Flatten(p) {GEMM}"
+    with pytest.raises(ModelError, match="evaluation mode"):
+        extracted(NCHW, body)
+
+
+def test_scaling_and_channel_order_are_part_of_the_graph():
+    mean, std = [100, 110, 120], [50, 60, 70]
+    extractor = extracted(NCHW, f"{POOL} {GEMM}", colour="bgr", scale=1, mean=mean, std=std)
+    logits = (255 * POOLED[:, ::-1] - mean) / std @ W.T + B
+    assert probabilities(extractor) == pytest.approx(softmax(logits, axis=1), abs=1e-5)
+
+
+def test_an_old_opset():
+    extractor = extracted(NCHW, f"{POOL} {GEMM}", opset=7)
+    assert probabilities(extractor) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
+
+
+def test_a_head_that_is_not_linear_is_refused_by_its_node():
+    with pytest.raises(ModelError, match="Tanh node 'y'"):
+        extracted(NCHW, f"{POOL} z = Gemm(f, wt, b) y = Tanh(z)")
+
+
+def test_a_head_that_does_not_give_the_original_logits_is_refused():
+    body = f"{POOL} z = Gemm(f, wt, b) y = Transpose(z)"
+    with pytest.raises(ModelError, match="disagree"):
+        extracted(NCHW, body)
+
+
+def test_a_size_that_the_network_cannot_take_is_refused():
+    with pytest.raises(ModelError, match=r"takes \(4, 4, 3\)"):
+        extracted(NCHW, f"{POOL} {GEMM}", size=8)

@@ -1,0 +1,178 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import demur
+from demur.errors import BundleError, DataError, ModelError
+from examples.mnist import tensors
+from tests.files import write_folder
+
+NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+
+
+def answers(bundle, examples, **options):
+    return list(demur.load(bundle).predict_many([e.source for e in examples], **options))
+
+
+def pmfs(bundle, examples, **options):
+    return np.array([answer["pmf"] for answer in answers(bundle, examples, **options)])
+
+
+def accuracy(bundle, examples):
+    return np.mean(pmfs(bundle, examples).argmax(1) == [int(e.label) for e in examples])
+
+
+def test_a_bundle_is_three_files_without_pickles(mlp_bundle):
+    assert {"features.onnx", "head.npz", "manifest.json"} <= {p.name for p in mlp_bundle.iterdir()}
+    assert json.loads((mlp_bundle / "manifest.json").read_text())["format"] == 1
+    with np.load(mlp_bundle / "head.npz", allow_pickle=False) as arrays:
+        assert arrays["weights"].shape == (10, 33)
+
+
+def test_served_votes_are_the_papers(mlp, mlp_bundle, mnist):
+    """Eq. 12, 15 and 17 written out, with noise of their own."""
+    torch.manual_seed(1)
+    with torch.no_grad():
+        training, test = tensors(mnist[:1000])[0], tensors(mnist[2000:2200])[0]
+        phi, new = (torch.cat([mlp[:-1](x), torch.ones(len(x), 1)], 1) for x in (training, test))
+        p = mlp(training).softmax(1)
+        blocks = torch.einsum("nm,ni,nj->mij", (p * (1 - p)).double(), phi.double(), phi.double())
+        covariance = (blocks + torch.eye(33)).inverse().float()
+        std = torch.einsum("ni,mij,nj->nm", new, covariance, new).sqrt()
+        winners = (mlp(test) + std * torch.randn(10_000, 200, 10)).argmax(2)
+    expected = torch.nn.functional.one_hot(winners, 10).float().mean(0).numpy()
+    served = answers(mlp_bundle, mnist[2000:2200], method="votes", samples=20_000)
+    assert np.array([answer["pmf"] for answer in served]) == pytest.approx(expected, abs=0.025)
+    assert [a["outlier"] for a in served] == [max(a["pmf"]) < 0.9 for a in served]
+
+
+def test_calibration_is_no_worse_than_the_networks_softmax(mlp, mlp_bundle, mnist):
+    images, labels = tensors(mnist[2000:])
+    calibrated = -np.log(pmfs(mlp_bundle, mnist[2000:])[range(1000), labels]).mean()
+    assert calibrated <= 1.01 * torch.nn.functional.cross_entropy(mlp(images), labels).item()
+
+
+@pytest.mark.parametrize("form", ["module", "callable", "pt2"])
+def test_pytorch_forms_equal_the_onnx_file(form, mlp, mlp_bundle, mnist, tmp_path):
+    model, options = mlp, {}
+    if form == "callable":
+        model, options = "tests.networks:mlp", {"weights": tmp_path / "weights.pt"}
+        torch.save(mlp.state_dict(), options["weights"])
+    elif form == "pt2":
+        model = tmp_path / "mlp.pt2"
+        torch.export.save(torch.export.export(mlp, (torch.zeros(1, 1, 28, 28),)), model)
+    out = tmp_path / "bundle"
+    demur.export_bundle(model, mnist[:1000], out, calibration=mnist[1000:2000], **options)
+    assert pmfs(out, mnist[2000:2100]) == pytest.approx(
+        pmfs(mlp_bundle, mnist[2000:2100]), abs=0.01
+    )
+
+
+@pytest.mark.parametrize("form", ["folders", "flat", "csv", "npz"])
+def test_every_data_form_fits_the_same_covariance(form, mlp_onnx, mlp_bundle, mnist, tmp_path):
+    data, training = tmp_path / "data", mnist[:1000]
+    if form == "npz":
+        data = tmp_path / "data.npz"
+        np.savez(data, images=np.stack([example.source for example in training]))
+    else:
+        paths = write_folder(data, training, lambda e: e.label if form == "folders" else "")
+    if form == "csv":
+        data /= "set.csv"
+        data.write_text(
+            "\n".join(f"{p.name},{e.label}" for p, e in zip(paths, training, strict=True))
+        )
+    bundle = demur.export_bundle(mlp_onnx, data, tmp_path / "bundle", calibration=mnist[1000:1200])
+    expected = demur.read_bundle(mlp_bundle).arrays["eigenvalues"]
+    assert bundle.arrays["eigenvalues"] == pytest.approx(expected, rel=1e-5, abs=1e-6)
+
+
+def test_the_same_export_has_the_same_version(mlp_onnx, mlp_bundle, mnist, tmp_path):
+    again = demur.export_bundle(
+        mlp_onnx, mnist[:1000], tmp_path / "b", calibration=mnist[1000:2000]
+    )
+    assert again.manifest.version == demur.read_bundle(mlp_bundle).manifest.version
+
+
+def test_without_unseen_images_it_stops_and_asks(mlp_onnx, mnist, tmp_path):
+    with pytest.raises(DataError, match=r"--calibration.*val/.*--unseen"):
+        demur.export_bundle(mlp_onnx, mnist[:1000], tmp_path / "bundle")
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_training_images_never_calibrate(mlp_onnx, mnist, tmp_path):
+    with pytest.raises(DataError, match="also in --data"):
+        demur.export_bundle(mlp_onnx, mnist[:300], tmp_path / "bundle", calibration=mnist[:200])
+
+
+@pytest.mark.parametrize("given", ["", "train"])
+def test_val_beside_train_calibrates(given, mlp_onnx, mnist, tmp_path):
+    write_folder(tmp_path / "set/train", mnist[:200])
+    write_folder(tmp_path / "set/val", mnist[1000:1150])
+    bundle = demur.export_bundle(mlp_onnx, tmp_path / "set" / given, tmp_path / "bundle")
+    assert bundle.manifest.covariance.images == 200
+
+
+def test_unseen_data_is_split(mlp_onnx, mnist, tmp_path):
+    bundle = demur.export_bundle(mlp_onnx, mnist[1000:2000], tmp_path / "bundle", unseen=True)
+    assert bundle.manifest.covariance.images == 600
+
+
+def test_an_unreadable_image_is_named_and_passed_over(mlp_onnx, mnist, tmp_path, caplog):
+    paths = write_folder(tmp_path / "data", mnist[:200])
+    paths[5].write_bytes(b"nonsense")
+    bundle = demur.export_bundle(
+        mlp_onnx, tmp_path / "data", tmp_path / "bundle", calibration=mnist[1000:1200]
+    )
+    assert bundle.manifest.covariance.images == 199
+    assert str(paths[5]) in caplog.text
+
+
+def test_labels_name_the_outputs(mlp_onnx, mnist, tmp_path):
+    named = [replace(example, label=NAMES[int(example.label)]) for example in mnist[1000:1500]]
+    (tmp_path / "labels.txt").write_text("\r\n".join(NAMES) + "\r\n", encoding="utf-8-sig")
+    out = tmp_path / "bundle"
+    demur.export_bundle(mlp_onnx, named, out, unseen=True, labels=tmp_path / "labels.txt")
+    assert demur.read_bundle(out).manifest.labels == NAMES
+    assert accuracy(out, mnist[2000:]) > 0.8
+
+
+@pytest.mark.parametrize("order", [sorted(map(str, range(3, 13))), list(map(str, range(3, 13)))])
+def test_numbered_folders_take_the_order_that_the_network_learnt(order, mlp_onnx, mnist, tmp_path):
+    renamed = [replace(example, label=order[int(example.label)]) for example in mnist[1000:1500]]
+    assert (
+        demur.export_bundle(mlp_onnx, renamed, tmp_path / "b", unseen=True).manifest.labels == order
+    )
+
+
+def test_classes_that_cannot_be_matched_are_explained(mlp_onnx, mnist, tmp_path):
+    pets = [replace(e, label=["cat", "dog"][row % 2]) for row, e in enumerate(mnist[:100])]
+    with pytest.raises(DataError, match=r"2 classes .* 10 outputs.*--labels"):
+        demur.export_bundle(mlp_onnx, pets, tmp_path / "bundle", unseen=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("missing.onnx", "does not exist"),
+        ("junk.onnx", "not a readable ONNX file"),
+        ("junk.pt2", "torch.export.save"),
+        ("junk.pth", "module:callable --weights"),
+        ("nowhere:network", "No module named 'nowhere'"),
+    ],
+)
+def test_a_wrong_model_is_explained(model, cause, mnist, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if model.startswith("junk"):
+        (tmp_path / model).write_bytes(b"not a network")
+    with pytest.raises(ModelError, match=cause):
+        demur.export_bundle(model, mnist[:100], "bundle", unseen=True)
+
+
+def test_export_never_deletes_other_files(mlp_onnx, mnist, tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(BundleError, match=r"thesis\.tex"):
+        demur.export_bundle(mlp_onnx, mnist[:100], tmp_path, unseen=True)
+    assert (tmp_path / "thesis.tex").read_text() == "mine"

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from demur.errors import DemurError
+from demur.images.preprocessing import Preprocessing
+
+
+def noise(height, width):
+    return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("source", "resized", "corner"),
+    [((375, 500), (341, 256), (58, 16)), ((120, 90), (256, 341), (16, 58))],
+)
+def test_cropping_equals_resizing_then_cutting_out_the_centre(source, resized, corner):
+    left, top = corner
+    whole = np.asarray(Image.fromarray(noise(*source)).resize(resized, Image.BILINEAR), int)
+    found = Preprocessing(224, 224, fit="crop", resize=256).pixels(noise(*source))
+    assert np.abs(found - whole[top : top + 224, left : left + 224]).max() <= 1
+
+
+def test_padding_keeps_the_shape_on_the_background():
+    found = Preprocessing(8, 8, fit="pad", background=9).pixels(np.full((4, 16), 200, np.uint8))
+    assert found[:, 0, 0].tolist() == [9, 9, 9, 200, 200, 9, 9, 9]
+
+
+@pytest.mark.parametrize("fit", ["stretch", "crop", "pad"])
+@pytest.mark.parametrize("source", [(1, 1), (1, 60_000), (60_000, 1), (224, 224)])
+def test_any_shape_fits(fit, source):
+    assert Preprocessing(224, 224, fit=fit).pixels(noise(*source)).shape == (224, 224, 3)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"std": (0.0,)}, {"mean": (0.5, 0.5)}, {"fit": "crop", "resize": 4}, {"resize": 9}]
+)
+def test_impossible_settings_are_refused(fields):
+    with pytest.raises(DemurError, match="--"):
+        Preprocessing(8, 8, **fields)

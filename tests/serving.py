@@ -1,0 +1,62 @@
+"""A real `demur serve` process on a free port."""
+
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Server:
+    def __init__(self, *arguments, command=(sys.executable, "-m", "demur"), **popen):
+        self.process = subprocess.Popen(
+            [*command, "serve", "--port", "0", *map(str, arguments)],
+            stderr=subprocess.PIPE,
+            text=True,
+            **popen,
+        )
+        self.log = ""
+        for line in self.process.stderr:
+            self.log += line
+            if ready := re.match(r"Ready on (\S+)", line):
+                self.url = ready[1]
+                break
+        else:
+            raise AssertionError(f"The server ended with {self.process.wait()}:\n{self.log}")
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.send_signal(signal.SIGINT)
+        self.log += self.process.communicate(timeout=40)[1]
+        assert "Traceback" not in self.log, self.log
+
+    def connection(self):
+        return httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def workers(self):
+        pid = self.process.pid
+        return sorted(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.02)
