@@ -17,6 +17,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 benchmark-http: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.http_load
 
 $(INSTALLED): pyproject.toml

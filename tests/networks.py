@@ -40,5 +40,8 @@ def mlp_graph(network):
             h = Relu(a)
             y = Gemm<transB = 1>(h, w2, b2)
         }""",
-        w1=w1, b1=b1, w2=w2, b2=b2,
+        w1=w1,
+        b1=b1,
+        w2=w2,
+        b2=b2,
     )

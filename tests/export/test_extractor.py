@@ -100,7 +100,8 @@ def test_a_batch_size_that_cannot_be_freed_still_gives_each_image_its_own_answer
 
 
 def test_a_network_that_mixes_the_images_of_a_batch_is_refused():
-    body = f"m = ReduceMean<axes = [0]>(x) d = Sub(x, m) p = GlobalAveragePool(d) f = Flatten(p) {GEMM}"
+    centred = "m = ReduceMean<axes = [0]>(x) d = Sub(x, m)"
+    body = f"{centred} p = GlobalAveragePool(d) f = Flatten(p) {GEMM}"
     with pytest.raises(ModelError, match="evaluation mode"):
         extracted(NCHW, body)
 

@@ -62,7 +62,7 @@ class _Supervisor:
         self._settings = settings
         self._listener = listener
         self._metrics_folder = metrics_folder
-        self._processes: set[asyncio.subprocess.Process] = set()
+        self._channels: dict[asyncio.subprocess.Process, socket.socket] = {}
         self._ready: deque[socket.socket] = deque()
         self._dealer: asyncio.Task[None] | None = None
         self._stopping = False
@@ -78,9 +78,15 @@ class _Supervisor:
 
     def _stop(self, number: int) -> None:
         self._stopping = True
-        for process in self._processes:
+        for process, channel in self._channels.items():
             with suppress(ProcessLookupError):
-                process.send_signal(number)
+                process.send_signal(number if channel in self._ready else signal.SIGKILL)
+        grace = self._settings.drain_seconds if number == signal.SIGTERM else 0
+        asyncio.get_running_loop().call_later(grace, self._close)
+
+    def _close(self) -> None:
+        if self._dealer:
+            self._dealer.cancel()
 
     def _fail(self, error: DemurError) -> None:
         self._failure = error
@@ -105,9 +111,9 @@ class _Supervisor:
         with channel:
             with far_end:
                 process = await self._spawn(slot, far_end.fileno())
-            self._processes.add(process)
+            self._channels[process] = channel
             if self._stopping:
-                process.terminate()
+                process.kill()
             report = await _read_report(channel)
             if "models" in report:
                 self._ready.append(channel)
@@ -116,7 +122,7 @@ class _Supervisor:
                 await process.wait()
                 self._ready.remove(channel)
             status = await process.wait()
-        self._processes.remove(process)
+        del self._channels[process]
         if "models" in report:
             return None
         return str(report.get("error", f"A worker ended with status {status} while starting."))
@@ -138,6 +144,7 @@ class _Supervisor:
             self._fail(_cannot_listen(self._settings, error))
             return
         self._dealer = asyncio.create_task(self._deal())
+        self._dealer.add_done_callback(lambda _: self._listener.close())
         host, port, *_ = self._listener.getsockname()
         for model in models:
             log.info("Model %s", model)

@@ -1,0 +1,52 @@
+"""demur's answer from a FastAPI handler as the tutorials write one: a request at a time."""
+
+import io
+import os
+
+import numpy as np
+import onnxruntime
+import torch
+from fastapi import FastAPI, Request, UploadFile
+from PIL import Image
+
+import demur
+
+bundle = demur.read_bundle(os.environ["BUNDLE"])
+manifest, sampling = bundle.manifest, bundle.manifest.sampling
+arrays = {name: torch.from_numpy(array) for name, array in bundle.arrays.items()}
+vectors = arrays["eigenvectors"].transpose(0, 1)
+covariance = vectors / (arrays["eigenvalues"] + sampling.prior_precision)[:, None] @ vectors.mT
+covariance = sampling.scale * covariance.float()
+
+options = onnxruntime.SessionOptions()
+if os.environ.get("ONE_THREAD"):
+    options.intra_op_num_threads = 1
+    torch.set_num_threads(1)
+session = onnxruntime.InferenceSession(bundle.graph, options)
+app = FastAPI()
+
+
+@torch.inference_mode()
+def classify(data: bytes) -> dict[str, object]:
+    height, width, _ = manifest.input.shape
+    image = Image.open(io.BytesIO(data)).convert("L").resize((width, height))
+    (features,) = session.run(None, {"demur/pixels": np.asarray(image)[None, ..., None]})
+    phi = torch.cat([torch.from_numpy(features[0]), torch.ones(1)])
+    mean, variance = arrays["weights"] @ phi, covariance @ phi @ phi
+    logits = mean + variance.sqrt() * torch.randn(sampling.samples, len(mean))
+    pmf = (logits / sampling.temperature).softmax(1).mean(0)
+    return {
+        "class": manifest.labels[int(pmf.argmax())],
+        "pmf": pmf.tolist(),
+        "outlier": bool(pmf.max() < manifest.thresholds.confidence),
+    }
+
+
+@app.post("/form")
+def predict_from_form(file: UploadFile) -> dict[str, object]:
+    return classify(file.file.read())
+
+
+@app.post("/raw")
+async def predict_from_body(request: Request) -> dict[str, object]:
+    return classify(await request.body())
