@@ -1,13 +1,20 @@
 """Where the benchmarks find their images, and the digit networks that they measure."""
 
+import io
 import os
 import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 
 import demur
+from demur.export.extractor import Extractor, make_extractor
+from demur.export.sources import Source
+from demur.images.example import Example
+from demur.images.sets import open_set
 from examples import mnist, train_paper_network
 
 BUILD = Path("build")
@@ -20,14 +27,65 @@ def data_folder() -> Path:
 
 
 @cache
+def mnist_training_and_calibration() -> tuple[list[Example], list[Example]]:
+    return mnist.training_and_calibration(data_folder() / "mnist")
+
+
+@cache
+def mnist_test() -> list[Example]:
+    return open_set(data_folder() / "mnist" / mnist.TEST_FILE)
+
+
+def foreign_to_digits() -> dict[str, list[Example]]:
+    def unlabelled(images: object) -> list[Example]:
+        return [Example("", image) for image in images]
+
+    def read(name: str) -> list[Example]:
+        return unlabelled(e.source for e in open_set(data_folder() / name / mnist.TEST_FILE))
+
+    return {
+        "Fashion": read("fashion"),
+        "notMNIST": read("notmnist"),
+        "noise": unlabelled(np.random.default_rng(0).integers(0, 256, (2000, 28, 28), np.uint8)),
+        "inverted": unlabelled(255 - example.source for example in mnist_test()[::5]),
+        "blank": unlabelled(np.full((28, 28), level, np.uint8) for level in range(256)),
+    }
+
+
+def photo_sets() -> dict[str, list[Example]]:
+    folders = {
+        "flowers": ["flowers"],
+        "steel": ["steel"],
+        "imagenette": ["imagenette/train", "imagenette/val"],
+        "dogs": ["imagewoof/val"],
+    }
+    return {
+        name: [example for part in parts for example in open_set(data_folder() / part)]
+        for name, parts in folders.items()
+    }
+
+
+def png(example: Example) -> bytes:
+    Image.fromarray(example.source).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@cache
 def paper_network() -> torch.nn.Sequential:
-    training, _ = mnist.training_and_calibration(data_folder() / "mnist")
-    return train_paper_network.train(training)
+    return train_paper_network.train(mnist_training_and_calibration()[0])
 
 
 def paper_bundle() -> Path:
-    training, calibration = mnist.training_and_calibration(data_folder() / "mnist")
+    training, calibration = mnist_training_and_calibration()
     demur.export_bundle(
         paper_network(), training, BUILD / "paper", calibration=calibration, background=0
     )
     return BUILD / "paper"
+
+
+def digit_extractors() -> dict[str, Extractor]:
+    """The paper's network, and the CNN that ships as `digits`."""
+    shipped = demur.read_bundle()
+    _, *hidden, width = shipped.arrays["novelty.gaussians.widths"].tolist()
+    cnn = Extractor(shipped.graph, shipped.manifest.input, hidden, width, shipped.arrays["weights"])
+    return {"MLP": make_extractor(Source(paper_network()), mnist_test(), {}), "CNN": cnn}

@@ -1,7 +1,6 @@
 """Load `demur serve` with wrk, beside a textbook FastAPI handler, on the paper's network."""
 
 import argparse
-import io
 import json
 import os
 import shutil
@@ -15,11 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-from PIL import Image
 
-from benchmarks.datasets import BUILD, data_folder, paper_bundle
-from demur.images.sets import open_set
-from examples import mnist
+from benchmarks.datasets import BUILD, mnist_test, paper_bundle, png
 
 CONTENT_TYPES = {"raw": "image/png", "form": "multipart/form-data; boundary=boundary"}
 FORM = (
@@ -30,10 +26,7 @@ FORM = (
 
 def write_bodies() -> bytes:
     """Write the MNIST test images as request bodies of each kind, and return the first PNG."""
-    files = []
-    for example in open_set(data_folder() / "mnist" / mnist.TEST_FILE):
-        Image.fromarray(example.source).save(buffer := io.BytesIO(), "PNG")
-        files.append(buffer.getvalue())
+    files = list(map(png, mnist_test()))
     for kind, bodies in (("raw", files), ("form", [FORM % file for file in files])):
         (BUILD / f"{kind}.bodies").write_bytes(b"".join(b"%d\n%s" % (len(b), b) for b in bodies))
     return files[0]

@@ -10,13 +10,19 @@ from fastapi import FastAPI, Request, UploadFile
 from PIL import Image
 
 import demur
+from demur.classifier import activations, from_arrays
+from demur.uncertainty.novelty import Novelty, p_values
 
 bundle = demur.read_bundle(os.environ["BUNDLE"])
-manifest, sampling = bundle.manifest, bundle.manifest.sampling
+manifest = bundle.manifest
+sampling, thresholds = manifest.sampling, manifest.thresholds
 arrays = {name: torch.from_numpy(array) for name, array in bundle.arrays.items()}
-vectors = arrays["eigenvectors"].transpose(0, 1)
-covariance = vectors / (arrays["eigenvalues"] + sampling.prior_precision)[:, None] @ vectors.mT
+vectors = arrays["blocks.eigenvectors"].transpose(0, 1)
+covariance = (
+    vectors / (arrays["blocks.eigenvalues"] + sampling.prior_precision)[:, None] @ vectors.mT
+)
 covariance = sampling.scale * covariance.float()
+novelty = from_arrays(Novelty, "novelty", bundle.arrays, torch.device("cpu"))
 
 options = onnxruntime.SessionOptions()
 if os.environ.get("ONE_THREAD"):
@@ -30,15 +36,18 @@ app = FastAPI()
 def classify(data: bytes) -> dict[str, object]:
     height, width, _ = manifest.input.shape
     image = Image.open(io.BytesIO(data)).convert("L").resize((width, height))
-    (features,) = session.run(None, {"demur/pixels": np.asarray(image)[None, ..., None]})
-    phi = torch.cat([torch.from_numpy(features[0]), torch.ones(1)])
-    mean, variance = arrays["weights"] @ phi, covariance @ phi @ phi
+    outputs = session.run(None, {"demur/pixels": np.asarray(image)[None, ..., None]})
+    seen = activations(outputs, arrays["weights"])
+    familiarity = p_values(bundle.arrays["reference"], novelty.strangeness(seen).numpy())[0]
+    phi = torch.cat([seen.features[0], torch.ones(1)])
+    mean, variance = seen.logits[0], covariance @ phi @ phi
     logits = mean + variance.sqrt() * torch.randn(sampling.samples, len(mean))
     pmf = (logits / sampling.temperature).softmax(1).mean(0)
     return {
         "class": manifest.labels[int(pmf.argmax())],
         "pmf": pmf.tolist(),
-        "outlier": bool(pmf.max() < manifest.thresholds.confidence),
+        "familiarity": float(familiarity),
+        "outlier": bool(pmf.max() < thresholds.confidence or familiarity <= thresholds.familiarity),
     }
 
 

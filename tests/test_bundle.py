@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from demur.bundle import artifacts_folder, read_bundle, write_bundle
+from demur.bundle import Bundle, artifacts_folder, read_bundle, write_bundle
 from demur.errors import BundleError
 
 
@@ -47,7 +47,7 @@ def test_a_reader_sees_whole_bundles_while_they_are_replaced(folder):
     def rewrite():
         for step in range(1, 40):
             manifest = old.manifest.model_copy(update={"labels": [str(step)] * 10})
-            write_bundle(folder, manifest, old.graph, {"weights": step})
+            write_bundle(folder, Bundle("", manifest, old.graph, {"weights": step}), lambda _: "")
 
     writer = threading.Thread(target=rewrite)
     writer.start()

@@ -21,7 +21,7 @@ def run(capsys):
     return run
 
 
-def test_export_inspect_predict(run, mlp_onnx, tmp_path):
+def test_a_bundle_through_every_command(run, mlp_onnx, tmp_path):
     out = tmp_path / "mine"
     options = ["--data", MNIST, "--unseen", "--out", out, "--scale", "1/255", "--mean", "0.0"]
     status, exported, _ = run("export", mlp_onnx, *options)
@@ -29,6 +29,10 @@ def test_export_inspect_predict(run, mlp_onnx, tmp_path):
     assert read_bundle(out).manifest.version in exported
     assert run("inspect", out)[1] in exported
     assert json.loads(run("inspect", out, "--json")[1])["labels"] == list("0123456789")
+    rates = ["--max-miss", "3=10%", "--max-miss", "5=0.2", "--false-alarm-rate", "2%"]
+    promised = run("calibrate", out, "--data", MNIST, "--out", out, *rates)[1]
+    assert all(part in promised for part in ("2.00% of familiar", "10.00% of '3'", "20.00% of '5'"))
+    assert "scaled softmax" in run("evaluate", out, "--data", MNIST)[1]
     assert run("predict", SAMPLES / "seven.png", "--bundle", out)[1].split()[1] == "7"
 
 

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from demur.bundle import read_bundle as read_bundle
     from demur.client import predict_remotely as predict_remotely
     from demur.errors import DemurError as DemurError
+    from demur.evaluation.evaluate import evaluate_bundle as evaluate_bundle
+    from demur.export.calibration import calibrate_bundle as calibrate_bundle
     from demur.export.pipeline import export_bundle as export_bundle
     from demur.predictor import load as load
     from demur.server.supervisor import serve as serve
@@ -15,7 +17,9 @@ if TYPE_CHECKING:
 # Each name is imported on first use, because torch takes seconds to load.
 _HOMES = {
     "DemurError": "errors",
+    "calibrate_bundle": "export.calibration",
     "describe": "summary",
+    "evaluate_bundle": "evaluation.evaluate",
     "export_bundle": "export.pipeline",
     "load": "predictor",
     "predict_remotely": "client",

@@ -1,9 +1,10 @@
-"""The stored form of a model: features.onnx, head.npz and manifest.json in one folder."""
+"""The stored form of a model: features.onnx, head.npz, manifest.json and a report."""
 
 import hashlib
 import io
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
@@ -17,9 +18,9 @@ from demur.errors import BundleError
 from demur.manifest import FORMAT, Manifest
 from demur.storage import replace_folder
 
-MANIFEST, GRAPH, HEAD = "manifest.json", "features.onnx", "head.npz"
-_OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, ".DS_Store"})
-_OUTSIDE_VERSION = frozenset({"quality", "created", "version"})
+MANIFEST, GRAPH, HEAD, REPORT = "manifest.json", "features.onnx", "head.npz", "report.html"
+_OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, REPORT, ".DS_Store"})
+_OUTSIDE_VERSION = frozenset({"calibration", "created", "version"})
 
 Location = str | PathLike[str]
 Arrays = dict[str, NDArray[Any]]
@@ -73,21 +74,24 @@ def read_bundle(path: Location | None = None) -> Bundle:
         return Bundle(folder.resolve().name, manifest, files[GRAPH], dict(archive))
 
 
-def write_bundle(path: Location, manifest: Manifest, graph: bytes, arrays: Arrays) -> Bundle:
+def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]) -> Bundle:
+    """`report` is given the bundle as it will be read, with its name and version."""
     folder = Path(path)
     check_destination(folder)
     head = io.BytesIO()
-    np.savez(head, allow_pickle=False, **arrays)
-    files = {GRAPH: graph, HEAD: head.getvalue()}
-    fields = manifest.model_dump(mode="json") | {"files": _digests(files)}
+    np.savez(head, allow_pickle=False, **bundle.arrays)
+    files = {GRAPH: bundle.graph, HEAD: head.getvalue()}
+    fields = bundle.manifest.model_dump(mode="json") | {"files": _digests(files)}
     fields["created"] = datetime.now(UTC).isoformat(timespec="seconds")
     fields["version"] = _version(fields)
     files[MANIFEST] = json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"
+    sealed = replace(bundle, name=folder.resolve().name, manifest=Manifest.model_validate(fields))
+    files[REPORT] = report(sealed).encode()
     try:
         replace_folder(folder, files)
     except OSError as error:
         raise BundleError(f"Cannot write the bundle {folder}: {error}.") from None
-    return Bundle(folder.resolve().name, Manifest.model_validate(fields), graph, arrays)
+    return sealed
 
 
 def check_destination(folder: Path) -> None:

@@ -1,7 +1,9 @@
-"""The classification head: features in, a PMF and a verdict out."""
+"""The classification head: a network's features in, a PMF and a verdict out."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
 from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,12 +14,18 @@ from demur.bundle import Arrays
 from demur.errors import UnprocessableError
 from demur.manifest import PAPER_THRESHOLD, Manifest
 from demur.schema import Options
-from demur.uncertainty.covariance import BlockCovariance, with_bias
-from demur.uncertainty.predictive import mean_softmax, standard_noise, vote_shares
+from demur.uncertainty.covariance import BlockCovariance, Covariance, FullCovariance, with_bias
+from demur.uncertainty.novelty import Activations, Novelty, p_values
+from demur.uncertainty.predictive import mean_softmax, sample_logits, standard_noise, vote_shares
 
+COVARIANCES: dict[str, type[Covariance]] = {"blocks": BlockCovariance, "full": FullCovariance}
 PAPER_PRIOR_PRECISION = 1.0
 MAX_DRAWS = 10_000_000
 """The most classes × samples that one image may ask for."""
+
+Outputs = list[NDArray[np.float32]]
+"""A feature graph's: the thumbnail, and the hidden taps with the last layer's input after them."""
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -25,36 +33,82 @@ class Verdicts:
     """A row for each image."""
 
     pmf: NDArray[np.float64]
+    strangeness: NDArray[np.float64]
+    familiarity: NDArray[np.float64]
     ambiguous: NDArray[np.bool_]
+    unfamiliar: NDArray[np.bool_]
+
+
+def activations(outputs: Outputs, weights: Tensor) -> Activations:
+    thumbnail, layers = (torch.from_numpy(output).to(weights.device) for output in outputs)
+    features = layers[:, 1 - weights.shape[1] :]
+    logits = torch.addmm(weights[:, -1], features, weights[:, :-1].T)
+    return Activations(thumbnail, layers, features, logits)
+
+
+def to_arrays(name: str, part: Any) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The tensors of a dataclass, under dotted names."""
+    if not is_dataclass(part):
+        yield name, part.cpu().numpy()
+        return
+    for field in fields(part):
+        yield from to_arrays(f"{name}.{field.name}", getattr(part, field.name))
+
+
+def from_arrays(kind: type[Part], name: str, arrays: Arrays, device: torch.device) -> Part:
+    """The inverse of `to_arrays`, in float32."""
+    if not is_dataclass(kind):
+        return torch.from_numpy(arrays[name]).to(device, torch.float32)  # type: ignore[return-value]
+    kinds: dict[str, Any] = {field.name: field.type for field in fields(kind)}
+    return kind(**{n: from_arrays(k, f"{name}.{n}", arrays, device) for n, k in kinds.items()})
 
 
 class Classifier:
     def __init__(self, manifest: Manifest, arrays: Arrays, device: torch.device) -> None:
-        def tensor(name: str) -> Tensor:
-            return torch.from_numpy(arrays[name]).to(device, torch.float32)
-
-        self._manifest = manifest
-        self._device = device
-        self._weights = tensor("weights").T.contiguous()
-        self._covariance = BlockCovariance(tensor("eigenvalues"), tensor("eigenvectors"))
+        form = manifest.fitting.covariance
+        self.manifest = manifest
+        self.weights = from_arrays(Tensor, "weights", arrays, device)
+        self._blocks = from_arrays(BlockCovariance, "blocks", arrays, device)
+        self.covariance: Covariance = (
+            self._blocks
+            if form == "blocks"
+            else from_arrays(COVARIANCES[form], form, arrays, device)
+        )
+        self._novelty = from_arrays(Novelty, "novelty", arrays, device)
+        self._reference = arrays["reference"]
 
     @torch.inference_mode()
-    def judge(self, features: NDArray[np.float32], options: Options) -> Verdicts:
-        sampling = self._manifest.sampling
+    def judge(self, outputs: Outputs, options: Options) -> Verdicts:
+        images, votes = activations(outputs, self.weights), options.method == "votes"
+        shares = (vote_shares if votes else mean_softmax)(*self._logit_gaussian(images, options))
+        # One copy back from the device.
+        both = torch.column_stack([shares, self._novelty.strangeness(images)])
+        results = both.cpu().numpy().astype(np.float64)
+        pmf, strangeness = results[:, :-1], results[:, -1]
+        familiarity = p_values(self._reference, strangeness)
+        thresholds = self.manifest.thresholds
+        gamma = PAPER_THRESHOLD if votes else thresholds.confidence
+        ambiguous = pmf.max(1) < (gamma if options.gamma is None else options.gamma)
+        unfamiliar = (familiarity <= thresholds.familiarity) & (not votes)
+        return Verdicts(pmf, strangeness, familiarity, ambiguous, unfamiliar)
+
+    @torch.inference_mode()
+    def softmax_samples(self, outputs: Outputs, options: Options) -> NDArray[np.float32]:
+        """[B, M, K]: the ensemble behind the PMF."""
+        gaussian = self._logit_gaussian(activations(outputs, self.weights), options)
+        return sample_logits(*gaussian).softmax(1).cpu().numpy()
+
+    def _logit_gaussian(self, images: Activations, options: Options) -> tuple[Tensor, ...]:
+        """The logits' mean, a root of their covariance, and the noise to sample them with."""
+        sampling, phi = self.manifest.sampling, with_bias(images.features)
         samples = options.samples or sampling.samples
-        noise = _noise(len(self._manifest.labels), samples, sampling.seed, self._device)
-        phi = with_bias(torch.from_numpy(features).to(self._device))
-        mean, projected = phi @ self._weights, self._covariance.project(phi)
+        noise = _noise(len(self.weights), samples, sampling.seed, phi.device)
         if options.method == "votes":
-            root = self._covariance.logit_root(projected, PAPER_PRIOR_PRECISION)
-            shares, threshold = vote_shares(mean, root, noise), PAPER_THRESHOLD
-        else:
-            root = self._covariance.logit_root(projected, sampling.prior_precision)
-            spread = sampling.scale**0.5 / sampling.temperature
-            shares = mean_softmax(mean / sampling.temperature, root * spread, noise)
-            threshold = self._manifest.thresholds.confidence
-        pmf = shares.cpu().numpy().astype(np.float64)
-        return Verdicts(pmf, pmf.max(1) < (threshold if options.gamma is None else options.gamma))
+            root = self._blocks.logit_root(self._blocks.project(phi), PAPER_PRIOR_PRECISION)
+            return images.logits, root, noise
+        root = self.covariance.logit_root(self.covariance.project(phi), sampling.prior_precision)
+        spread = sampling.scale**0.5 / sampling.temperature
+        return images.logits / sampling.temperature, root * spread, noise
 
 
 @lru_cache(maxsize=16)

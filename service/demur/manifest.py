@@ -8,18 +8,22 @@ from demur.images.preprocessing import Preprocessing
 
 FORMAT = 1
 PAPER_THRESHOLD = 0.9
+DEFAULT_FALSE_ALARM_RATE = 0.01
+
+CovarianceForm = Literal["blocks", "full"]
+Rate = Annotated[float, Field(gt=0, lt=1)]
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Covariance(_Record):
-    form: Literal["blocks"] = "blocks"
-    images: Annotated[int, Field(description="How many images it was fitted on.")]
+class Fitting(Record):
+    covariance: CovarianceForm
+    images: int = Field(description="How many images the covariance was fitted on.")
 
 
-class Sampling(_Record):
+class Sampling(Record):
     """The default method draws logits from N(mean, scale × covariance) and divides by T."""
 
     seed: int = 0
@@ -29,31 +33,56 @@ class Sampling(_Record):
     temperature: float = 1.0
 
 
-class Thresholds(_Record):
-    confidence: Annotated[float, Field(description="Below this, an answer is `ambiguous`.")] = (
-        PAPER_THRESHOLD
+class Thresholds(Record):
+    confidence: float = Field(
+        default=PAPER_THRESHOLD, description="Below this, an answer is `ambiguous`."
+    )
+    familiarity: float = Field(
+        default=DEFAULT_FALSE_ALARM_RATE,
+        description="At or below this, an image is `unfamiliar`. It bounds the false-alarm rate.",
     )
 
 
-class Quality(_Record):
-    """Measured on unseen images that nothing was fitted to."""
+class Targets(Record):
+    """What was asked for. A bundle is written only if every rate here was shown to hold."""
+
+    false_alarm_rate: Rate | None = None
+    gamma: Annotated[float, Field(ge=0, le=1)] | None = None
+    max_error: Rate | None = None
+    max_miss: dict[str, Rate] = {}
+    max_flagged: Rate | None = None
+
+
+class OperatingPoint(Record):
+    threshold: float
+    flagged: float = Field(description="The share of images flagged, for either reason.")
+    error: float | None = Field(description="Among accepted answers; null if it is unknown.")
+
+
+class Calibration(Record):
+    """Measured on the unseen, independent images that set the thresholds."""
 
     images: int
-    accuracy: float
-    flagged: float
-    accepted_error: Annotated[float | None, Field(description="Null if none was accepted.")]
+    labelled: int
+    accuracy: float | None
+    error_bound: float | None = Field(
+        description="On the error among accepted answers, with 95% confidence; null if none holds."
+    )
+    operating_points: list[OperatingPoint]
+    softmax_temperature: float = Field(description="Of plain temperature scaling, the baseline.")
 
 
-class Manifest(_Record):
+class Manifest(Record):
     format: Literal[1] = 1
     task: Literal["classification"] = "classification"
     labels: list[str]
     input: Preprocessing
     graph: Literal["features.onnx"] = "features.onnx"
-    covariance: Covariance
+    fitting: Fitting
     sampling: Sampling = Sampling()
     thresholds: Thresholds = Thresholds()
-    files: Annotated[dict[str, str], Field(description="The SHA-256 of each file.")] = {}
-    quality: Quality | None = None
+    targets: Targets = Targets()
+    calibration: Calibration | None = None
+    files: dict[str, str] = Field(default={}, description="The SHA-256 of each file.")
     created: str = ""
-    version: Annotated[str, Field(description="A hash of all that decides an answer.")] = ""
+    version: str = Field(default="", description="A hash of all that decides an answer.")

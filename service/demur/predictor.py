@@ -17,6 +17,7 @@ from demur.images.streaming import batch_size, decoded_batches
 from demur.schema import Latency, ModelId, Options, Prediction, Reason, milliseconds
 
 _TOP_CLASSES = 5
+_REASONS: list[list[Reason]] = [[], ["ambiguous"], ["unfamiliar"], ["ambiguous", "unfamiliar"]]
 
 log = logging.getLogger("demur")
 
@@ -86,9 +87,9 @@ class Predictor:
     ) -> list[Prediction | DemurError]:
         """Classify one batch of preprocessed images."""
         start = perf_counter()
-        (features,) = self._runner.run(np.array(images))
+        outputs = self._runner.run(np.array(images))
         extracted = perf_counter()
-        verdicts = self._classifier.judge(features, options)
+        verdicts = self._classifier.judge(outputs, options)
         end = perf_counter()
         latency: Latency = {
             "decode": 0.0,
@@ -103,17 +104,17 @@ class Predictor:
         self, verdicts: Verdicts, latency: Latency
     ) -> Iterator[Prediction | DemurError]:
         labels = self.manifest.labels
-        finite = np.isfinite(verdicts.pmf).all(1)
+        finite = np.isfinite(verdicts.pmf.sum(1) + verdicts.strangeness)
         leaders = np.argsort(-verdicts.pmf, axis=1, kind="stable")[:, :_TOP_CLASSES]
-        columns = verdicts.pmf, leaders, verdicts.ambiguous, finite
-        for pmf, top, ambiguous, sound in zip(*(c.tolist() for c in columns), strict=True):
+        flags = verdicts.ambiguous + 2 * verdicts.unfamiliar
+        columns = verdicts.pmf, leaders, verdicts.familiarity, flags, finite
+        for pmf, top, familiarity, flag, sound in zip(*(c.tolist() for c in columns), strict=True):
             if not sound:
                 yield UnprocessableError(
                     "The network's output for this image is not a number.", "not_finite"
                 )
                 continue
-            best = top[0]
-            reasons: list[Reason] = ["ambiguous"] if ambiguous else []
+            best, reasons = top[0], list(_REASONS[flag])
             yield {
                 "class": labels[best],
                 "class_index": best,
@@ -123,6 +124,7 @@ class Predictor:
                 "outlier": bool(reasons),
                 "decision": None if reasons else labels[best],
                 "reasons": reasons,
+                "familiarity": familiarity,
                 "model": self._id.copy(),
                 "latency_ms": latency.copy(),
             }

@@ -9,7 +9,7 @@ from demur.errors import DemurError, UnprocessableError
 
 MAX_SAMPLES = 100_000
 
-Reason = Literal["ambiguous"]
+Reason = Literal["ambiguous", "unfamiliar"]
 
 
 class Options(BaseModel):
@@ -77,7 +77,16 @@ Prediction = TypedDict(
         "outlier": Annotated[bool, Field(description="True if the guess should not be trusted.")],
         "decision": Annotated[str | None, Field(description="The guess if accepted, else null.")],
         "reasons": Annotated[
-            list[Reason], Field(description="`ambiguous`: no class is likely enough.")
+            list[Reason],
+            Field(
+                description="`ambiguous`: no class is likely enough. "
+                "`unfamiliar`: the image is unlike "
+                "those that the model was fitted on."
+            ),
+        ],
+        "familiarity": Annotated[
+            float,
+            Field(description="The share of familiar images that look at least this strange."),
         ],
         "model": ModelId,
         "latency_ms": Latency,

@@ -1,6 +1,10 @@
-"""A bundle in words."""
+"""Bundles and their measurements in words."""
+
+from collections.abc import Sequence
 
 from demur.bundle import Bundle
+from demur.images.preprocessing import Preprocessing
+from demur.manifest import DEFAULT_FALSE_ALARM_RATE, Manifest
 
 _LABELS_SHOWN = 12
 
@@ -8,20 +12,85 @@ _LABELS_SHOWN = 12
 def describe(bundle: Bundle) -> str:
     """What a bundle holds and promises."""
     manifest, sampling = bundle.manifest, bundle.manifest.sampling
-    source, labels = manifest.input, manifest.labels
+    labels, thresholds, calibration = manifest.labels, manifest.thresholds, manifest.calibration
     shown = ", ".join(labels[:_LABELS_SHOWN]) + (", …" if len(labels) > _LABELS_SHOWN else "")
-    rows = {
-        "Bundle": f"{bundle.name}, version {manifest.version}, written {manifest.created}",
-        "Classes": f"{len(labels)}: {shown}",
-        "Input": f"{source.height} × {source.width} {source.colour}, {source.fit}",
-        "Covariance": f"{manifest.covariance.form}, from {manifest.covariance.images:,} images",
-        "Sampling": f"{sampling.samples} samples, prior precision {sampling.prior_precision:g}, "
-        f"scale {sampling.scale:g}, temperature {sampling.temperature:g}",
-        "Ambiguous": f"confidence below {manifest.thresholds.confidence:g}",
-    }
-    if quality := manifest.quality:
-        rows["Measured"] = (
-            f"{quality.accuracy:.2%} right and {quality.flagged:.2%} flagged, "
-            f"of {quality.images:,} unseen images"
+    rows = [
+        ("Bundle", f"{bundle.name}, version {manifest.version}, written {manifest.created}"),
+        ("Classes", f"{len(labels):,}: {shown}"),
+        ("Input", _input(manifest.input)),
+        ("Covariance", f"{manifest.fitting.covariance}, from {manifest.fitting.images:,} images"),
+        (
+            "Sampling",
+            f"{sampling.samples} samples, prior precision {sampling.prior_precision:g}, "
+            f"scale {sampling.scale:g}, temperature {sampling.temperature:g}",
+        ),
+        ("Ambiguous", f"confidence below {thresholds.confidence:g}"),
+        ("Unfamiliar", f"familiarity of {thresholds.familiarity:.3g} or less"),
+        *(("" if n else "Promises", promise) for n, promise in enumerate(promises(manifest))),
+    ]
+    text = "\n".join(printable(f"{title:<12}{value}") for title, value in rows)
+    if not calibration:
+        return text
+    accuracy = f"{percent(calibration.accuracy)} right" if calibration.labelled else "no labels"
+    points = [
+        (
+            f"{point.threshold:g}",
+            percent(point.flagged),
+            percent(point.error),
+            "in force" if point.threshold == thresholds.confidence else "",
         )
-    return "\n".join(f"{title:<12}{text}" for title, text in rows.items())
+        for point in calibration.operating_points
+    ]
+    measured = table([("threshold", "flagged", "error if accepted", ""), *points])
+    return f"{text}\n\nOn {calibration.images:,} unseen images ({accuracy}):\n{measured}"
+
+
+def promises(manifest: Manifest) -> list[str]:
+    """The rates that hold on images drawn as the calibration images were."""
+    targets, rate = manifest.targets, manifest.thresholds.familiarity
+    fell_back = targets.false_alarm_rate is None and rate > DEFAULT_FALSE_ALARM_RATE
+    lines = [
+        f"On average at most {percent(rate)} of familiar images are called unfamiliar"
+        + (" (there were too few calibration images for 1%)." if fell_back else ".")
+    ]
+    bounds = {
+        "accepted answers are wrong": manifest.calibration and manifest.calibration.error_bound,
+        **{
+            f"{name!r} images are accepted as another class": r
+            for name, r in targets.max_miss.items()
+        },
+        "images are flagged": targets.max_flagged,
+    }
+    return lines + [
+        f"With 95% confidence, at most {percent(bound)} of {event}."
+        for event, bound in bounds.items()
+        if bound
+    ]
+
+
+def percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.2%}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        for first, *rest in rows
+    )
+    return "\n".join(printable(line.rstrip()) for line in lines)
+
+
+def printable(line: str) -> str:
+    """File names and labels must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+def _input(source: Preprocessing) -> str:
+    resized = f" from {source.resize}" if source.resize else ""
+    mean, std = (" ".join(f"{value:g}" for value in values) for values in (source.mean, source.std))
+    return (
+        f"{source.height} × {source.width} {source.colour}, {source.interpolation} "
+        f"{source.fit}{resized}, pixels 0 to {255 * source.scale:g}, mean {mean}, std {std}"
+    )

@@ -37,7 +37,7 @@ def extracted(declared, body, opset=17, **options):
 
 
 def probabilities(extractor):
-    features = Runner(extractor.graph).run(IMAGES)[0]
+    features = Runner(extractor.graph).run(IMAGES)[1]
     return softmax(features @ extractor.weights[:, :-1].T + extractor.weights[:, -1], axis=1)
 
 

@@ -2,12 +2,14 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import demur
 from demur.errors import BundleError, DataError, ModelError
 from examples.mnist import tensors
+from tests import networks
 from tests.files import write_folder
 
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -25,7 +27,7 @@ def accuracy(bundle, examples):
     return np.mean(pmfs(bundle, examples).argmax(1) == [int(e.label) for e in examples])
 
 
-def test_a_bundle_is_three_files_without_pickles(mlp_bundle):
+def test_a_bundle_is_plain_files_without_pickles(mlp_bundle):
     assert {"features.onnx", "head.npz", "manifest.json"} <= {p.name for p in mlp_bundle.iterdir()}
     assert json.loads((mlp_bundle / "manifest.json").read_text())["format"] == 1
     with np.load(mlp_bundle / "head.npz", allow_pickle=False) as arrays:
@@ -85,8 +87,8 @@ def test_every_data_form_fits_the_same_covariance(form, mlp_onnx, mlp_bundle, mn
             "\n".join(f"{p.name},{e.label}" for p, e in zip(paths, training, strict=True))
         )
     bundle = demur.export_bundle(mlp_onnx, data, tmp_path / "bundle", calibration=mnist[1000:1200])
-    expected = demur.read_bundle(mlp_bundle).arrays["eigenvalues"]
-    assert bundle.arrays["eigenvalues"] == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    expected = demur.read_bundle(mlp_bundle).arrays["blocks.eigenvalues"]
+    assert bundle.arrays["blocks.eigenvalues"] == pytest.approx(expected, rel=1e-5, abs=1e-6)
 
 
 def test_the_same_export_has_the_same_version(mlp_onnx, mlp_bundle, mnist, tmp_path):
@@ -104,7 +106,7 @@ def test_without_unseen_images_it_stops_and_asks(mlp_onnx, mnist, tmp_path):
 
 def test_training_images_never_calibrate(mlp_onnx, mnist, tmp_path):
     with pytest.raises(DataError, match="also in --data"):
-        demur.export_bundle(mlp_onnx, mnist[:300], tmp_path / "bundle", calibration=mnist[:200])
+        demur.export_bundle(mlp_onnx, mnist[:300], tmp_path / "bundle", calibration=mnist[100:300])
 
 
 @pytest.mark.parametrize("given", ["", "train"])
@@ -112,12 +114,12 @@ def test_val_beside_train_calibrates(given, mlp_onnx, mnist, tmp_path):
     write_folder(tmp_path / "set/train", mnist[:200])
     write_folder(tmp_path / "set/val", mnist[1000:1150])
     bundle = demur.export_bundle(mlp_onnx, tmp_path / "set" / given, tmp_path / "bundle")
-    assert bundle.manifest.covariance.images == 200
+    assert bundle.manifest.fitting.images == 200
 
 
 def test_unseen_data_is_split(mlp_onnx, mnist, tmp_path):
     bundle = demur.export_bundle(mlp_onnx, mnist[1000:2000], tmp_path / "bundle", unseen=True)
-    assert bundle.manifest.covariance.images == 600
+    assert bundle.manifest.fitting.images == 500
 
 
 def test_an_unreadable_image_is_named_and_passed_over(mlp_onnx, mnist, tmp_path, caplog):
@@ -126,7 +128,7 @@ def test_an_unreadable_image_is_named_and_passed_over(mlp_onnx, mnist, tmp_path,
     bundle = demur.export_bundle(
         mlp_onnx, tmp_path / "data", tmp_path / "bundle", calibration=mnist[1000:1200]
     )
-    assert bundle.manifest.covariance.images == 199
+    assert bundle.manifest.fitting.images == 199
     assert str(paths[5]) in caplog.text
 
 
@@ -176,3 +178,33 @@ def test_export_never_deletes_other_files(mlp_onnx, mnist, tmp_path):
     with pytest.raises(BundleError, match=r"thesis\.tex"):
         demur.export_bundle(mlp_onnx, mnist[:100], tmp_path, unseen=True)
     assert (tmp_path / "thesis.tex").read_text() == "mine"
+
+
+def test_the_full_covariance_serves_and_leaves_the_votes_as_published(
+    mlp_onnx, mlp_bundle, mnist, tmp_path
+):
+    out, test = tmp_path / "full", mnist[2000:]
+    demur.export_bundle(
+        mlp_onnx, mnist[:1000], out, calibration=mnist[1000:2000], covariance="full"
+    )
+    assert (pmfs(out, test, method="votes") == pmfs(mlp_bundle, test, method="votes")).all()
+    assert 0 < np.abs(pmfs(out, test) - pmfs(mlp_bundle, test)).mean() < 0.01
+
+
+@pytest.mark.parametrize("headless", [False, True])
+def test_a_new_head_learns_the_users_classes(headless, mlp, mnist, tmp_path):
+    backbone = networks.mlp_graph(mlp)
+    if headless:
+        backbone.graph.output[0].name = "h"
+    onnx.save(backbone, tmp_path / "backbone.onnx")
+    kinds = {"0": "ring", "1": "stroke", "7": "hook"}
+    shapes = [replace(e, label=kinds[e.label]) for e in mnist[1000:] if e.label in kinds]
+    demur.export_bundle(tmp_path / "backbone.onnx", shapes[:400], tmp_path / "b", new_head=True)
+    found = [answer["class"] for answer in answers(tmp_path / "b", shapes[400:])]
+    assert np.mean(np.array(found) == [example.label for example in shapes[400:]]) > 0.96
+
+
+def test_a_new_head_needs_classes(mlp_onnx, mnist, tmp_path):
+    flat = [replace(example, label=None) for example in mnist[:100]]
+    with pytest.raises(DataError, match="at least two classes"):
+        demur.export_bundle(mlp_onnx, flat, tmp_path / "bundle", new_head=True)

@@ -33,7 +33,13 @@ def test_any_shape_fits(fit, source):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"std": (0.0,)}, {"mean": (0.5, 0.5)}, {"fit": "crop", "resize": 4}, {"resize": 9}]
+    "fields",
+    [
+        {"std": (0.0,)},
+        {"mean": (0.5, 0.5)},
+        {"fit": "crop", "resize": 4},
+        {"fit": "pad", "resize": 9},
+    ],
 )
 def test_impossible_settings_are_refused(fields):
     with pytest.raises(DemurError, match="--"):

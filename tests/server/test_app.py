@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks import datasets
 from demur.bundle import artifacts_folder
 from demur.images.sets import open_set
 from demur.schema import Options
@@ -218,3 +219,11 @@ def test_the_mnist_test_set(server, large_data):
     assert right.mean() >= 0.988
     assert right[~flagged].mean() >= 0.997
     assert flagged.mean() <= 0.06
+
+
+@pytest.mark.parametrize("name", ["Fashion", "notMNIST", "noise", "inverted", "blank"])
+def test_foreign_sets_are_unfamiliar(server, large_data, name):
+    files = list(map(datasets.png, datasets.foreign_to_digits()[name]))
+    parts = (files[start : start + 1000] for start in range(0, len(files), 1000))
+    answers = [answer for part in parts for answer in post_batch(server, part)]
+    assert np.mean(["unfamiliar" in answer["reasons"] for answer in answers]) >= 0.99

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from demur.uncertainty.covariance import BlockCovariance, with_bias
+from demur.uncertainty.covariance import BlockCovariance, FullCovariance, with_bias
 
 CLASSES, FEATURES, PRIOR = 4, 6, 0.7
 
@@ -59,3 +59,21 @@ def test_blocks_propagate_as_eq_12(problem):
     expected = torch.stack([jacobian(weights, x) @ dense @ jacobian(weights, x).T for x in test])
     root = covariance.logit_root(covariance.project(with_bias(test)), PRIOR)
     assert_close(root.square().diag_embed(), expected, rtol=1e-10, atol=1e-12)
+
+
+def test_the_full_form_is_the_hessian_of_the_loss_less_the_common_shift(problem):
+    weights, training, test = problem
+
+    def loss(flat):
+        # For a linear layer, the Hessian is the Gauss-Newton matrix whatever the labels are.
+        scores = logits(flat.view_as(weights), training)
+        labels = torch.arange(len(training)) % CLASSES
+        penalty = PRIOR / 2 * flat.square().sum()
+        return torch.nn.functional.cross_entropy(scores, labels, reduction="sum") + penalty
+
+    dense = torch.autograd.functional.hessian(loss, weights.flatten()).inverse()
+    centring = torch.eye(CLASSES).double() - 1 / CLASSES
+    jacobians = torch.stack([centring @ jacobian(weights, features) for features in test])
+    covariance = fitted(FullCovariance, weights, training)
+    root = covariance.logit_root(covariance.project(with_bias(test)), PRIOR)
+    assert_close(root @ root.mT, jacobians @ dense @ jacobians.mT, rtol=1e-9, atol=1e-11)

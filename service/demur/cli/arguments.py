@@ -1,11 +1,13 @@
 """The command line's grammar."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from demur.cli import commands
 from demur.server.settings import Settings
@@ -28,6 +30,8 @@ def parser() -> ArgumentParser:
 
     _serve(add(commands.serve, "serve a bundle, or a folder of bundles, over HTTP"))
     _export(add(commands.export, "make a bundle from a trained network and its images"))
+    _calibrate(add(commands.calibrate, "set new thresholds, or recalibrate on production images"))
+    _evaluate(add(commands.evaluate, "measure a bundle on familiar and foreign images"))
     _predict(add(commands.predict, "classify image files"))
     _inspect(add(commands.inspect, "say what a bundle holds and promises"))
     return root
@@ -59,15 +63,26 @@ def _serve(command: ArgumentParser) -> None:
 
 def _export(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help="an .onnx or .pt2 file, or module:callable")
+    add(
+        "model",
+        metavar="MODEL",
+        help="an .onnx or .pt2 file, module:callable, timm:NAME or hf:NAME",
+    )
     add("--data", required=True, help=f"images to fit on, usually the training set: {_DATA_FORMS}")
     add("--out", required=True, metavar="BUNDLE", help="the folder to write")
     held_out = command.add_mutually_exclusive_group().add_argument
     held_out("--calibration", metavar="DATA", help="images that the network never saw")
     held_out("--unseen", action="store_true", help="the network saw none of --data, so split it")
+    add("--new-head", action="store_true", help="fit a new last layer to the classes of --data")
     add("--weights", metavar="FILE", help="a state dict for module:callable")
     add("--labels", metavar="FILE", help="class names, one a line, in the order of the outputs")
-    add("--device", help=f"{_DEVICES} (default: auto)")
+    add(
+        "--covariance",
+        choices=["blocks", "full"],
+        help="eq. 17's blocks (the default), or the exact Gauss-Newton matrix",
+    )
+    _device(command)
+    _targets(command)
     add = command.add_argument_group("preprocessing, as in training").add_argument
     add("--size", type=_size, metavar="N|HxW", help="needed if the network does not state it")
     add("--fit", choices=["stretch", "crop", "pad"], help="default: stretch")
@@ -89,6 +104,52 @@ def _export(command: ArgumentParser) -> None:
     )
 
 
+def _calibrate(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("bundle", metavar="BUNDLE")
+    add("--data", required=True, help=f"images that the network never saw: {_DATA_FORMS}")
+    add("--out", required=True, metavar="BUNDLE", help="the folder to write; it may be BUNDLE")
+    _device(command)
+    _targets(command)
+
+
+def _evaluate(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("bundle", metavar="BUNDLE")
+    add("--data", required=True, help=f"familiar images: {_DATA_FORMS}")
+    add("--foreign", action="append", metavar="DATA", help="images of other things; may repeat")
+    add("--against", metavar="BUNDLE", help="exit with status 3 if BUNDLE is worse than this one")
+    add("--out", metavar="REPORT", help="write an HTML report to this file")
+    add("--json", action="store_true", dest="as_json", help="print the figures as JSON")
+    _device(command)
+
+
+def _device(command: ArgumentParser) -> None:
+    command.add_argument("--device", default="auto", help=f"{_DEVICES} (default: auto)")
+
+
+def _targets(command: ArgumentParser) -> None:
+    add = partial(
+        command.add_argument_group("stated rates (0.01 is one in a hundred)").add_argument,
+        type=_rate,
+    )
+    add(
+        "--false-alarm-rate",
+        metavar="R",
+        help="of familiar images called unfamiliar (default: 1%%)",
+    )
+    add("--max-error", metavar="R", help="of accepted answers that are wrong")
+    add(
+        "--max-miss",
+        type=_class_rate,
+        action=_Collect,
+        metavar="CLASS=R",
+        help="of one class's images that are accepted as another; may repeat",
+    )
+    add("--max-flagged", metavar="R", help="of images that are flagged")
+    add("--gamma", metavar="G", help="a fixed confidence threshold instead (default: 0.9)")
+
+
 def _predict(command: ArgumentParser) -> None:
     add = command.add_argument
     add("images", nargs="+", type=Path, metavar="IMAGE_OR_FOLDER")
@@ -99,7 +160,7 @@ def _predict(command: ArgumentParser) -> None:
     add("--method", choices=["calibrated", "votes"], help="default: calibrated")
     add("--gamma", type=float, help="override the confidence threshold")
     add("--samples", type=int, help="override the number of samples")
-    add("--device", default="auto", help=f"{_DEVICES} (default: auto)")
+    _device(command)
 
 
 def _inspect(command: ArgumentParser) -> None:
@@ -119,6 +180,22 @@ def _number(text: str) -> float:
         return float(Fraction(text))
     except (ValueError, ZeroDivisionError):
         raise ArgumentTypeError(f"{text!r} is not a number such as 0.5 or 1/255") from None
+
+
+def _rate(text: str) -> float:
+    return _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
+
+
+def _class_rate(text: str) -> dict[str, float]:
+    name, separator, rate = text.rpartition("=")
+    if not separator:
+        raise ArgumentTypeError(f"{text!r} is not a class and a rate, such as crack=0.05")
+    return {name: _rate(rate)}
+
+
+class _Collect(Action):
+    def __call__(self, _: Any, options: Namespace, value: Any, __: Any = None) -> None:
+        setattr(options, self.dest, (getattr(options, self.dest) or {}) | value)
 
 
 def _numbers(text: str) -> list[float]:

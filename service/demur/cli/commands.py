@@ -8,6 +8,8 @@ from typing import Any
 import demur
 from demur.errors import DataError, DemurError
 
+_REGRESSED = 3
+
 
 def serve(**options: Any) -> None:
     demur.serve(**options)
@@ -15,6 +17,18 @@ def serve(**options: Any) -> None:
 
 def export(**options: Any) -> None:
     print(demur.describe(demur.export_bundle(**options)))
+
+
+def calibrate(**options: Any) -> None:
+    print(demur.describe(demur.calibrate_bundle(**options)))
+
+
+def evaluate(as_json: bool, **options: Any) -> int:
+    from demur.evaluation.text import describe_evaluation
+
+    evaluation = demur.evaluate_bundle(**options)
+    print(evaluation.model_dump_json() if as_json else describe_evaluation(evaluation))
+    return _REGRESSED if evaluation.regressed else 0
 
 
 def inspect(as_json: bool, bundle: str | None = None) -> None:
@@ -30,6 +44,8 @@ def predict(
     url: str | None = None,
     **options: Any,
 ) -> int:
+    from demur.summary import printable
+
     files = list(_files(images))
     if url is None:
         results = demur.load(bundle, device).predict_many(files, **options)
@@ -45,7 +61,7 @@ def predict(
             record = dict(result)  # type: ignore[arg-type]
             words = f"{result['class']}  {result['confidence']:.3f}  {verdict}"
         line = json.dumps({"file": str(file), **record}) if as_json else f"{file}  {words}"
-        print(_printable(line))
+        print(printable(line))
     return int(failed)
 
 
@@ -57,8 +73,3 @@ def _files(paths: list[Path]) -> Iterator[Path]:
         if not files:
             raise DataError(f"There are no images in {path}.")
         yield from files
-
-
-def _printable(line: str) -> str:
-    """File names and labels must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

@@ -20,9 +20,11 @@ from demur.graph.editing import Nodes, cut, probe
 from demur.graph.head import Head, find_head
 from demur.graph.inputs import network_input, with_free_batch, with_pixel_input
 from demur.graph.runner import Runner
+from demur.graph.taps import Tap, find_taps
 from demur.images.example import Example
 from demur.images.preprocessing import Pixels, Preprocessing
 
+_OUTPUTS = ("demur/thumbnail", "demur/features")
 _TRIAL_IMAGES = 5
 _TOLERANCE = 0.01
 """The largest difference of two logits that counts as rounding, over the logits' range."""
@@ -34,13 +36,18 @@ log = logging.getLogger("demur")
 class Extractor:
     graph: bytes
     preprocessing: Preprocessing
-    weights: NDArray[np.float32]
-    """[classes, features + 1]"""
+    hidden_widths: list[int]
+    width: int
+    """Of the features."""
+    weights: NDArray[np.float32] | None
+    """[classes, features + 1], or None where a new head is to be fitted."""
 
 
-def make_extractor(source: Source, examples: list[Example], options: dict[str, Any]) -> Extractor:
+def make_extractor(
+    source: Source, examples: list[Example], options: dict[str, Any], new_head: bool = False
+) -> Extractor:
     """`options` may hold `size`, and any field of `Preprocessing`."""
-    chosen = _fields(options)
+    chosen = _fields(source.preprocessing, options)
     pictures = _trial_pictures(examples, chosen.get("background", Preprocessing.background))
     original, module = _as_onnx(source, chosen, pictures)
     preprocessing = _preprocessing(original, chosen, pictures)
@@ -48,17 +55,37 @@ def make_extractor(source: Source, examples: list[Example], options: dict[str, A
     mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
     gain, offset, bgr = preprocessing.scale / std, -mean / std, preprocessing.colour == "bgr"
     model = with_pixel_input(original, preprocessing.shape, gain, offset, bgr)
-    head = find_head(model, batch)
+    head = _head(model, batch, new_head)
     names = [head.logits, model.graph.output[0].name, network_input(original).name]
     logits, outputs, inputs = probe(model, names, batch)
     if module is not None:
         with torch.no_grad():
             _check_equal(outputs, np.asarray(module(torch.from_numpy(inputs))), "its ONNX form")
-    return Extractor(_feature_graph(model, head, batch, logits), preprocessing, _per_class(head))
+    pixels, *hidden = find_taps(model, head.source, batch)
+    graph = _feature_graph(model, head, pixels, hidden, batch, logits)
+    widths, width = [tap.width for tap in hidden], head.weights.shape[1] - 1
+    return Extractor(graph, preprocessing, widths, width, None if new_head else _per_class(head))
 
 
-def _fields(options: dict[str, Any]) -> dict[str, Any]:
-    fields = dict(options)
+def _head(model: onnx.ModelProto, batch: Pixels, optional: bool) -> Head:
+    try:
+        return find_head(model, batch)
+    except ModelError:
+        if not optional:
+            raise
+    # A backbone's output is its features: take it as the input of an identity layer.
+    output = model.graph.output[0].name
+    (values,) = probe(model, [output], batch)
+    if values[0].size != values.shape[1]:
+        raise ModelError(f"The backbone must end in pooled features, not in {values.shape[1:]}.")
+    width = values.shape[1]
+    return Head(output, False, output, np.eye(width, width + 1, dtype=np.float32))
+
+
+def _fields(published: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    # The author's resize was meant for the author's size and fit.
+    stale = {"resize"} if options.keys() & {"size", "fit"} else set()
+    fields = {name: value for name, value in published.items() if name not in stale} | options
     if "size" in fields:
         fields["height"], fields["width"] = np.broadcast_to(fields.pop("size"), 2).tolist()
     for name in fields.keys() & {"mean", "std"}:
@@ -133,21 +160,33 @@ def _preprocessing(
 
 
 def _feature_graph(
-    model: onnx.ModelProto, head: Head, batch: Pixels, logits: NDArray[Any]
+    model: onnx.ModelProto,
+    head: Head,
+    pixels: Tap,
+    hidden: list[Tap],
+    batch: Pixels,
+    logits: NDArray[Any],
 ) -> bytes:
+    nodes = Nodes("outputs")
+    by_channel = nodes.constant([0, pixels.shape[0], -1], np.int64)
+    nodes.add("Reshape", pixels.pooled(nodes), by_channel, output=_OUTPUTS[0])
+    features = nodes.add("Cast", head.features(nodes), to=onnx.TensorProto.FLOAT)
+    taps = [tap.pooled(nodes) for tap in hidden]
+    nodes.add("Concat", *taps, features, axis=1, output=_OUTPUTS[1])
+
     def checked(candidate: onnx.ModelProto) -> bytes:
-        nodes = Nodes("outputs")
-        nodes.add("Cast", head.features(nodes), to=onnx.TensorProto.FLOAT, output="demur/features")
-        graph: bytes = cut(candidate, ["demur/features"], nodes.made).SerializeToString()
-        runner = Runner(graph)
-        (features,) = runner.run(batch)
+        graph: bytes = cut(candidate, _OUTPUTS, nodes.made).SerializeToString()
+        runner, start = Runner(graph), sum(tap.width for tap in hidden)
+        features = runner.run(batch)[1][:, start:]
         if features.shape != (len(batch), head.weights.shape[1] - 1):
             raise ModelError(
                 f"The last layer reads {head.source!r}, which is not one row of features an image."
             )
         rebuilt = features @ head.weights[:, :-1].T + head.weights[:, -1]
         _check_equal(rebuilt, logits, "its features and last layer")
-        _check_equal(runner.run(batch[:1])[0], features[:1], "the same with another batch size")
+        _check_equal(
+            runner.run(batch[:1])[1][:, start:], features[:1], "the same with another batch size"
+        )
         return graph
 
     if network_input(model).batch is not None:

@@ -1,7 +1,7 @@
 """From a trained network and its images to a bundle."""
 
-import logging
-from dataclasses import asdict
+from collections.abc import Iterable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,25 +11,23 @@ import torch
 from torch import Tensor
 
 from demur.bundle import Bundle, Location, check_destination, write_bundle
-from demur.classifier import Classifier
-from demur.errors import DataError, ModelError
-from demur.export.extractor import make_extractor
-from demur.export.labels import Names, label_indices, possible_names, read_names
-from demur.export.observation import Observed, joined, observe
+from demur.classifier import activations, to_arrays
+from demur.errors import DataError
+from demur.evaluation.report import calibration_report
+from demur.evaluation.scoring import Scored
+from demur.export.calibration import Calibrator, check_classes, observe_unseen
+from demur.export.extractor import Extractor, make_extractor
+from demur.export.fitting import check_size, fit_covariance, fit_novelty
 from demur.export.sources import Model, open_model
-from demur.export.splits import fitting_and_calibration
+from demur.export.splits import Sets, choose_sets
+from demur.export.targets import parse_targets
 from demur.graph.runner import Runner
+from demur.images.labels import UNLABELLED, Names, label_numbers, possible_names, read_names
 from demur.images.sets import Data
-from demur.manifest import Covariance, Manifest, Quality, Sampling
+from demur.manifest import CovarianceForm, Fitting, Manifest, Targets
+from demur.observation import Observed, Observer
 from demur.predictor import choose_device
-from demur.schema import Options
-from demur.uncertainty.covariance import BlockCovariance, with_bias
-from demur.uncertainty.predictive import standard_noise
-from demur.uncertainty.tempering import fit_tempering
-
-_MAX_COVARIANCE_BYTES = 2**30
-
-log = logging.getLogger("demur")
+from demur.uncertainty.optimisation import fit_linear_head
 
 
 def export_bundle(
@@ -39,75 +37,96 @@ def export_bundle(
     *,
     calibration: Data | None = None,
     unseen: bool = False,
+    new_head: bool = False,
     weights: str | PathLike[str] | None = None,
     labels: Names | None = None,
+    covariance: CovarianceForm = "blocks",
     device: str = "auto",
-    **preprocessing: Any,
+    **options: Any,
 ) -> Bundle:
-    """Fit on `data`, calibrate on images that the network never saw, and write `out`."""
+    """Fit on `data`, calibrate on images that the network never saw, and write `out`.
+
+    `options` are `size`, and the fields of `Preprocessing` and of `Targets`.
+    """
     check_destination(Path(out))
-    chosen_device = choose_device(device)
-    fitting, held_out = fitting_and_calibration(data, calibration, unseen)
-    extractor = make_extractor(open_model(model, weights), fitting, preprocessing)
-    head = torch.from_numpy(extractor.weights).to(chosen_device)
-    classes, width = head.shape
-    if classes * width**2 * 8 > _MAX_COVARIANCE_BYTES:
-        raise ModelError(f"A last layer of {classes} × {width - 1} is too large.")
-    found = {example.label for example in fitting + held_out if example.label is not None}
-    candidates = possible_names(found, classes, None if labels is None else read_names(labels))
-    runner = Runner(extractor.graph, chosen_device.index)
-
-    def phi(observed: Observed) -> Tensor:
-        return with_bias(torch.from_numpy(observed.features).to(chosen_device))
-
-    curvature, seen, count = head.new_zeros(classes, width, width).double(), set(), 0
-    for batch in observe(fitting, extractor.preprocessing, runner, "Fitting"):
-        features = phi(batch).double()
-        curvature += BlockCovariance.curvature(features, (features @ head.double().T).softmax(1))
-        seen.update(batch.digests)
-        count += len(batch)
-    covariance = BlockCovariance.from_curvature(curvature)
-
-    observed = joined(observe(held_out, extractor.preprocessing, runner, "Calibrating"))
-    observed = observed.rows(
-        row
-        for row, example in enumerate(observed.examples)
-        if observed.digests[row] not in seen and example.label is not None
+    targets, chosen_device = parse_targets(options), choose_device(device)
+    sets = choose_sets(data, calibration, unseen or (new_head and calibration is None))
+    source = open_model(model, weights)
+    extractor = make_extractor(source, sets.fitting, options, new_head)
+    names = read_names(labels) if labels is not None else None if new_head else source.names
+    observer = Observer(extractor.preprocessing, Runner(extractor.graph, chosen_device.index))
+    bundle, scored = fit_bundle(
+        extractor, observer, sets, chosen_device, names, covariance, targets
     )
-    if len(observed) < 2:
-        raise DataError("Calibration needs labelled images that are not also in --data.")
-    mean = phi(observed) @ head.T
+    return write_bundle(out, bundle, partial(calibration_report, scored=scored))
 
-    def truth(names: list[str]) -> Tensor:
-        indices = label_indices(found, names)
-        return torch.tensor([indices[str(e.label)] for e in observed.examples]).to(chosen_device)
 
-    names = max(candidates, key=lambda names: int((mean.argmax(1) == truth(names)).sum()))
-    projected = covariance.project(phi(observed)[::2].double())
-    tempering = fit_tempering(
-        mean[::2],
-        lambda prior: covariance.logit_root(projected, prior).float(),
-        truth(names)[::2],
-        standard_noise(classes, 64, 0).to(chosen_device),
+def fit_bundle(
+    extractor: Extractor,
+    observer: Observer,
+    sets: Sets,
+    device: torch.device,
+    names: list[str] | None,
+    form: CovarianceForm,
+    targets: Targets,
+) -> tuple[Bundle, Scored]:
+    """The bundle, and its answers on the images that set its thresholds."""
+    candidates = _possible_names(extractor, sets, names)
+    check_classes(targets, sets.fitting + sets.tuning + sets.thresholds, candidates[0])
+    check_size(len(candidates[0]), extractor.width + 1, form)
+    chunks: Iterable[Observed] = observer.stream(sets.fitting, "Fitting")
+    if extractor.weights is None:
+        chunks = list(chunks)
+        weights = _new_head(chunks, extractor.width, candidates[0], device)
+    else:
+        weights = torch.from_numpy(extractor.weights).to(device)
+    fitted = fit_covariance(chunks, sets.fitting, weights, form)
+    tuning = observe_unseen(observer, sets.tuning, fitted.marks)
+    predicted = activations(tuning.outputs, weights).logits.argmax(1).cpu().numpy()
+    names = max(
+        candidates, key=lambda names: np.sum(label_numbers(tuning.examples, names) == predicted)
     )
+    novelty = fit_novelty(fitted.sample, tuning, observer, weights, extractor.hidden_widths)
+    # Labelled photos are dear, so a new head learns from the tuning images too once they have
+    # shown how sure such a head may be.
+    final = weights
+    if extractor.weights is None:
+        final = _new_head([*chunks, tuning], extractor.width, names, device)
+    arrays = {
+        **dict(to_arrays("weights", final)),
+        **fitted.covariances,
+        **dict(to_arrays("novelty", novelty)),
+        "reference": np.empty(0),
+        "used.fitting": fitted.marks
+        if final is weights
+        else np.union1d(fitted.marks, tuning.digests),
+        "used.tuning": np.empty(0, np.uint32),
+    }
     manifest = Manifest(
         labels=names,
         input=extractor.preprocessing,
-        covariance=Covariance(images=count),
-        sampling=Sampling(**asdict(tempering)),
+        fitting=Fitting(covariance=form, images=fitted.images),
     )
-    arrays = {"weights": extractor.weights} | {
-        name: value.cpu().numpy() for name, value in vars(covariance).items()
-    }
-    verdicts = Classifier(manifest, arrays, chosen_device).judge(observed.features[1::2], Options())
-    wrong = verdicts.pmf.argmax(1) != truth(names)[1::2].cpu().numpy()
-    accepted = wrong[~verdicts.ambiguous]
-    quality = Quality(
-        images=len(wrong),
-        accuracy=float(np.mean(~wrong)),
-        flagged=float(np.mean(verdicts.ambiguous)),
-        accepted_error=float(np.mean(accepted)) if len(accepted) else None,
-    )
-    return write_bundle(
-        out, manifest.model_copy(update={"quality": quality}), extractor.graph, arrays
-    )
+    calibrator = Calibrator(Bundle("", manifest, extractor.graph, arrays), device, tuning, weights)
+    return calibrator.finish(observer, sets.thresholds, targets, sets.supplied)
+
+
+def _possible_names(extractor: Extractor, sets: Sets, given: list[str] | None) -> list[list[str]]:
+    examples = sets.fitting + sets.tuning + sets.thresholds
+    found = {example.label for example in examples if example.label is not None}
+    if extractor.weights is not None:
+        return possible_names(found, len(extractor.weights), given)
+    names = given or possible_names(found, len(found), None)[0]
+    missing = set(range(len(names))) - set(label_numbers(sets.fitting, names))
+    if len(names) < 2:
+        raise DataError("--new-head needs labelled images of at least two classes.")
+    if missing:
+        raise DataError(f"--new-head has too few images of {names[min(missing)]!r} to learn it.")
+    return [names]
+
+
+def _new_head(chunks: list[Observed], width: int, names: list[str], device: torch.device) -> Tensor:
+    features = np.concatenate([chunk.outputs[-1][:, -width:] for chunk in chunks])
+    labels = label_numbers([example for chunk in chunks for example in chunk.examples], names)
+    known = (torch.from_numpy(x[labels != UNLABELLED]).to(device) for x in (features, labels))
+    return fit_linear_head(next(known), next(known), len(names))

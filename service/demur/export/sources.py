@@ -3,9 +3,10 @@
 import importlib
 import pickle
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -13,6 +14,9 @@ from google.protobuf.message import DecodeError
 from torch import nn
 
 from demur.errors import ModelError
+from demur.export.hubs import from_hugging_face, from_timm
+
+_HUBS = {"timm": from_timm, "hf": from_hugging_face}
 
 Model = str | PathLike[str] | nn.Module
 Network = onnx.ModelProto | torch.export.ExportedProgram | nn.Module
@@ -21,15 +25,22 @@ Network = onnx.ModelProto | torch.export.ExportedProgram | nn.Module
 @dataclass(frozen=True)
 class Source:
     network: Network
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """The fields of `Preprocessing` that the network's author states."""
+    names: list[str] | None = None
 
 
 def open_model(model: Model, weights: str | PathLike[str] | None = None) -> Source:
-    network = model if isinstance(model, nn.Module) else _open(str(model))
+    if isinstance(model, nn.Module):
+        source = Source(model)
+    else:
+        hub, _, name = str(model).partition(":")
+        source = Source(*_HUBS[hub](name)) if hub in _HUBS else Source(_open(str(model)))
     if weights is not None:
-        if not isinstance(network, nn.Module):
+        if not isinstance(source.network, nn.Module):
             raise ModelError(f"{model} holds its own weights: leave out --weights.")
-        _load_weights(network, Path(weights))
-    return Source(network)
+        _load_weights(source.network, Path(weights))
+    return source
 
 
 def _open(model: str) -> Network:

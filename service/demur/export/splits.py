@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 from demur.errors import DataError
@@ -9,13 +10,21 @@ from demur.images.example import Example
 from demur.images.sets import Data, open_set
 
 _VALIDATION_FOLDERS = ("val", "valid", "validation")
-_CALIBRATION_SHARE = 0.4
-_ENOUGH_CALIBRATION_IMAGES = 10_000
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.5, 10_000
+_TUNING_SHARE, _MOST_TUNING = 0.3, 3000
+_FEWEST_CALIBRATION_IMAGES = 20
 
 
-def fitting_and_calibration(
-    data: Data, calibration: Data | None, unseen: bool
-) -> tuple[list[Example], list[Example]]:
+@dataclass(frozen=True)
+class Sets:
+    fitting: list[Example]
+    tuning: list[Example]
+    thresholds: list[Example]
+    supplied: int
+    """The size of the set that the user would have to enlarge to calibrate on more."""
+
+
+def choose_sets(data: Data, calibration: Data | None, unseen: bool) -> Sets:
     if calibration is not None and unseen:
         raise DataError("Give either --calibration or --unseen, not both.")
     training = data if isinstance(data, list) else Path(data)
@@ -25,12 +34,11 @@ def fitting_and_calibration(
         calibration = _validation(training.resolve().parent)
     examples = open_set(training)
     if calibration is not None:
-        return examples, open_set(calibration)
+        held_out = open_set(calibration)
+        return Sets(examples, *tuning_and_threshold_sets(held_out), len(held_out))
     if unseen:
-        held_out, rest = split(
-            examples, min(_CALIBRATION_SHARE, _ENOUGH_CALIBRATION_IMAGES / len(examples))
-        )
-        return rest, held_out
+        held_out, rest = _split(examples, min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(examples)))
+        return Sets(rest, *tuning_and_threshold_sets(held_out), len(examples))
     raise DataError(
         "Calibration needs images that the network never saw; on its own training images it "
         "looks surer than it is. Give them with --calibration DATA, keep them in val/ beside "
@@ -38,11 +46,21 @@ def fitting_and_calibration(
     )
 
 
-def split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
+def tuning_and_threshold_sets(examples: list[Example]) -> tuple[list[Example], list[Example]]:
+    groups = len({example.group or example for example in examples})
+    if groups < _FEWEST_CALIBRATION_IMAGES:
+        raise DataError(
+            f"Calibration takes at least {_FEWEST_CALIBRATION_IMAGES} images, of different "
+            f"groups, and has {groups}. (Splitting --data leaves it half of them.)"
+        )
+    return _split(examples, min(_TUNING_SHARE, _MOST_TUNING / len(examples)))
+
+
+def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
     """About `share` of each class, and the rest. The split is fixed, and keeps groups whole."""
     groups: dict[object, list[Example]] = defaultdict(list)
-    for row, example in enumerate(examples):
-        groups[example.group or row].append(example)
+    for example in examples:
+        groups[example.group or example].append(example)
     shuffled = list(groups.values())
     random.Random(0).shuffle(shuffled)
     shuffled.sort(key=lambda group: group[0].label or "")

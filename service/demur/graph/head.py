@@ -11,7 +11,7 @@ from demur.errors import ModelError
 from demur.graph.editing import Nodes, attributes_of, probe, varying_tensors
 
 _LINKS = frozenset({"Softmax", "LogSoftmax", "Sigmoid"})
-_LINEAR = frozenset({"Gemm", "MatMul", "Conv"})
+LINEAR_OPERATORS = frozenset({"Gemm", "MatMul", "Conv"})
 # Averaging commutes with a linear layer, so it may come on either side of one.
 _TRANSPARENT = frozenset(
     {"Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
@@ -41,7 +41,7 @@ def find_head(model: ModelProto, batch: NDArray[np.uint8]) -> Head:
     varying = varying_tensors(model)
     tensor = logits = model.graph.output[0].name
     biases: list[str] = []
-    while (node := producers[tensor]).op_type not in _LINEAR:
+    while (node := producers[tensor]).op_type not in LINEAR_OPERATORS:
         live = [name for name in node.input if name in varying]
         if node.op_type == "Add" and len(live) == 1:
             biases += set(node.input) - varying

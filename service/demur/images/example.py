@@ -6,7 +6,7 @@ from pathlib import Path
 from demur.images.preprocessing import Pixels
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Example:
     name: str
     source: Path | Pixels

@@ -30,7 +30,7 @@ class Preprocessing:
     colour: Colour = "rgb"
     fit: Fit = "stretch"
     resize: int | None = None
-    """With `crop`: the length of the shorter side before the centre is cut out."""
+    """Before the centre is cut out: the shorter side with `crop`, both sides with `stretch`."""
     interpolation: Interpolation = "bilinear"
     background: int = 255
     scale: float = 1 / 255
@@ -40,8 +40,8 @@ class Preprocessing:
     def __post_init__(self) -> None:
         rules = {
             "--size must be positive": min(self.height, self.width) > 0,
-            "--resize must be at least --size, and goes with --fit crop": self.resize is None
-            or (self.fit == "crop" and self.resize >= max(self.height, self.width)),
+            "--resize must be at least --size, and does not go with --fit pad": self.resize is None
+            or (self.fit != "pad" and self.resize >= max(self.height, self.width)),
             "--background must be from 0 to 255": 0 <= self.background <= 255,
             "--scale and --std must be positive": min(self.scale, *self.std) > 0,
             "--mean and --std take one value, or one for each channel": (
@@ -60,7 +60,7 @@ class Preprocessing:
         image = self.picture(source)
         if self.colour == "grey" and image.mode != "L":
             image = image.convert("L")
-        if image.size != (self.width, self.height):
+        if image.size != (self.width, self.height) or self.resize:
             image = self._fitted(image)
         if self.colour != "grey" and image.mode != "RGB":
             image = image.convert("RGB")
@@ -72,7 +72,7 @@ class Preprocessing:
 
     def _fitted(self, image: Image.Image) -> Image.Image:
         size, resample = (self.width, self.height), Image.Resampling[self.interpolation.upper()]
-        if self.fit == "crop":
+        if self.fit == "crop" or self.resize:
             return image.resize(size, resample, box=self._centre(image))
         if self.fit == "pad":
             zoom = min(self.width / image.width, self.height / image.height)
@@ -89,7 +89,7 @@ class Preprocessing:
         shorter, target = min(image.size), self.resize or max(self.height, self.width)
 
         def span(length: int, kept: int) -> tuple[float, float]:
-            resized = length * target // shorter
+            resized = length * target // shorter if self.fit == "crop" else target
             start = round((resized - kept) / 2)
             return start * length / resized, (start + kept) * length / resized
 

@@ -11,7 +11,7 @@ from demur.schema import Prediction
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-_VERDICTS = ("accepted", "ambiguous")
+_VERDICTS = ("accepted", "ambiguous", "unfamiliar", "ambiguous_and_unfamiliar")
 
 
 def keep_values_in_slot(slot: int) -> None:

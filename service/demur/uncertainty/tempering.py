@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from demur.uncertainty.optimisation import minimise
 from demur.uncertainty.predictive import sample_logits
 
 # Standard deviations of a weak log-normal belief that each setting is 1. Without it, a held-out
@@ -34,19 +35,11 @@ def fit_tempering(
         belief = (logs / logs.new_tensor(_BELIEF_WIDTHS)).square().sum() / 2
         return belief - log_likelihood
 
-    minimise(loss, logs, steps=40, tolerance=1e-2)
+    minimise(loss, logs, steps=40, tolerance=1e-3)
     return Tempering(*(float(f"{value:.4g}") for value in logs.detach().exp()))
 
 
-def minimise(loss: Callable[[], Tensor], parameters: Tensor, steps: int, tolerance: float) -> None:
-    """Move `parameters` to the minimum of a smooth loss, by L-BFGS."""
-    optimiser = torch.optim.LBFGS(
-        [parameters], max_iter=steps, tolerance_change=tolerance, line_search_fn="strong_wolfe"
-    )
-
-    def evaluate() -> Tensor:
-        value = loss()
-        (parameters.grad,) = torch.autograd.grad(value, parameters)
-        return value.detach()
-
-    optimiser.step(evaluate)  # type: ignore[no-untyped-call]
+def fit_temperature(logits: Tensor, labels: Tensor) -> float:
+    """Plain temperature scaling, the baseline: the same fit with no covariance."""
+    still = torch.zeros_like(logits)
+    return fit_tempering(logits, lambda _: still, labels, still[0, :, None]).temperature

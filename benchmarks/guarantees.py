@@ -1,0 +1,78 @@
+"""The stated rates, the flag over HTTP, and what the flag costs."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import httpx
+import numpy as np
+import onnx
+import torch
+
+from benchmarks import datasets
+from benchmarks.http_load import running
+from benchmarks.simulation import RUNS, error_bounds
+from benchmarks.trials import CPU, Trial
+from demur.classifier import activations, from_arrays
+from demur.graph.editing import cut
+from demur.graph.runner import Runner
+from demur.summary import percent, table
+from demur.uncertainty.novelty import Novelty
+
+
+def show_error_bounds() -> None:
+    rows = [["--max-error", "images", "overconfidence", "failed", "refused", "accepted", "best"]]
+    for case in [
+        (0.01, 1000, 1),
+        (0.01, 7000, 1),
+        (0.01, 7000, 3),
+        (0.05, 300, 1),
+        (0.05, 2000, 3),
+    ]:
+        failed, refused, accepted, best = error_bounds(*case).values()
+        rows.append([*map(str, (*case, failed, refused)), percent(accepted), percent(best)])
+    print(f"\nThe error bound in {RUNS} simulated runs; best is what the true risk allows")
+    print(table(rows))
+
+
+def show_foreign_over_http() -> None:
+    rows = []
+    with running(["demur", "serve"], {}) as url, httpx.Client(trust_env=False) as http:
+        for name, examples in {
+            "MNIST": datasets.mnist_test(),
+            **datasets.foreign_to_digits(),
+        }.items():
+            answers = [
+                http.post(f"{url}/v1/predict", content=datasets.png(example)).json()
+                for example in examples
+            ]
+            rows.append([name, percent(np.mean(["unfamiliar" in a["reasons"] for a in answers]))])
+    print(f"\nPlain `demur serve`: called unfamiliar\n{table(rows)}")
+
+
+@torch.inference_mode()
+def show_cost(trial: Trial) -> None:
+    """The taps and the score, against the same graph with only the features left."""
+    bundle, weights = trial.bundle, trial.classifier.weights
+    model = onnx.load_from_string(bundle.graph)
+    bare = Runner(cut(model, [model.graph.node[-1].input[-1]]).SerializeToString())
+    tapped, novelty = Runner(bundle.graph), from_arrays(Novelty, "novelty", bundle.arrays, CPU)
+    torch.set_num_threads(1)  # As in a worker.
+
+    def seconds(work: Callable[[np.ndarray], object], batch: np.ndarray) -> float:
+        start = time.perf_counter()
+        work(batch)
+        return time.perf_counter() - start
+
+    def with_familiarity(batch: np.ndarray) -> object:
+        return novelty.strangeness(activations(tapped.run(batch), weights))
+
+    rows = [["batch", "network ms", "with familiarity", "added"]]
+    for size in (1, 8):
+        batch = np.array([bundle.manifest.input.pixels(e.source) for e in trial.test[:size]])
+        pairs = [
+            [seconds(f, batch) for f in (bare.run, with_familiarity)] for _ in range(400 // size)
+        ]
+        without, with_it = (1e3 * statistics.median(times) for times in zip(*pairs, strict=True))
+        rows.append([str(size), f"{without:.2f}", f"{with_it:.2f}", percent(with_it / without - 1)])
+    print(f"\nWhat familiarity costs\n{table(rows)}")

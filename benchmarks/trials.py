@@ -1,0 +1,139 @@
+"""Export many bundles from one network while running it on each image only once."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks.datasets import BUILD
+from benchmarks.peers import Detector, fit_peers
+from demur.bundle import Bundle
+from demur.classifier import Classifier, activations
+from demur.evaluation.scoring import Scored, score
+from demur.export.extractor import Extractor
+from demur.export.pipeline import fit_bundle
+from demur.export.splits import Sets
+from demur.graph.runner import Runner
+from demur.images.example import Example
+from demur.images.labels import label_numbers
+from demur.manifest import CovarianceForm, Targets
+from demur.observation import Observed, Observer
+
+FOLDS = 5
+CPU = torch.device("cpu")
+
+
+class Memory(Observer):
+    """Remembers what the serving decoder and graph made of each set, on disk too."""
+
+    def __init__(self, extractor: Extractor) -> None:
+        super().__init__(extractor.preprocessing, Runner(extractor.graph))
+        self.extractor = extractor
+        self._key = hashlib.sha256(extractor.graph + repr(extractor.preprocessing).encode())
+        self._rows: dict[tuple[bool, Example], tuple[Observed, int]] = {}
+
+    def learn(self, name: str, examples: list[Example], altered_too: bool = False) -> None:
+        stream, alter = super().stream, super().altered
+        plain = self._keep(name, False, examples, lambda: Observed.joined(stream(examples, name)))
+        if altered_too:
+            self._keep(name, True, examples, lambda: alter(plain, name))
+
+    def learn_changed(
+        self, name: str, examples: list[Example], change: Callable[[Image.Image], Image.Image]
+    ) -> dict[Example, Example]:
+        """Each example's changed twin."""
+        twins = [replace(example) for example in examples]
+        preprocessing = self.extractor.preprocessing
+
+        def pixels(example: Example) -> np.ndarray:
+            return preprocessing.pixels(change(preprocessing.picture(example.source)))
+
+        self._keep(name, False, twins, lambda: Observed.joined(self._observe(twins, pixels, name)))
+        return dict(zip(examples, twins, strict=True))
+
+    def stream(self, examples: Sequence[Example], title: str = "") -> Iterator[Observed]:
+        for start in range(0, len(examples), 1000):
+            yield self._recall(False, examples[start : start + 1000])
+
+    def altered(self, originals: Observed, title: str) -> Observed:
+        if (True, originals.examples[0]) not in self._rows:
+            return super().altered(originals, title)
+        return self._recall(True, originals.examples)
+
+    def _keep(
+        self, name: str, altered: bool, examples: list[Example], observe: Callable[[], Observed]
+    ) -> Observed:
+        file = BUILD / "cache" / f"{self._key.hexdigest()[:12]} {name}{' altered' * altered}.npz"
+        if not file.exists():
+            observed = observe()
+            assert len(observed) == len(examples)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            np.savez(file, observed.digests, *observed.outputs)
+        digests, *outputs = np.load(file).values()
+        observed = Observed(examples, digests, outputs)
+        self._rows |= {(altered, e): (observed, row) for row, e in enumerate(examples)}
+        return observed
+
+    def _recall(self, altered: bool, examples: Sequence[Example]) -> Observed:
+        places = [self._rows[altered, example] for example in examples]
+        outputs = [np.array([seen.outputs[n][row] for seen, row in places]) for n in range(2)]
+        return Observed(list(examples), np.array([s.digests[row] for s, row in places]), outputs)
+
+
+def folds(examples: list[Example]) -> Iterator[tuple[list[Example], list[Example]]]:
+    """Five times, four fifths of each class to export with and the other fifth to test on."""
+    shuffled = sorted(random.Random(1).sample(examples, len(examples)), key=lambda e: str(e.label))
+    for fold in range(FOLDS):
+        yield [e for row, e in enumerate(shuffled) if row % FOLDS != fold], shuffled[fold::FOLDS]
+
+
+@dataclass
+class Trial:
+    """One export, by the code that `demur export` runs, and the images that it never saw."""
+
+    memory: Memory
+    sets: Sets
+    test: list[Example]
+    covariance: CovarianceForm = "blocks"
+
+    @cached_property
+    def bundle(self) -> Bundle:
+        extractor = self.memory.extractor
+        return fit_bundle(extractor, self.memory, self.sets, CPU, None, self.covariance, Targets())[
+            0
+        ]
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        return Classifier(self.bundle.manifest, self.bundle.arrays, CPU)
+
+    @cached_property
+    def peers(self) -> dict[str, Detector]:
+        """They get the tuning images to fit on too, since they need none to tune."""
+        examples, weights = self.sets.fitting + self.sets.tuning, self.classifier.weights
+        training = activations(Observed.joined(self.memory.stream(examples)).outputs, weights)
+        labels = label_numbers(examples, self.bundle.manifest.labels)
+        return fit_peers(training, labels, weights, self.memory.extractor.hidden_widths)
+
+    def served(self, examples: list[Example], labelled: bool = False) -> Scored:
+        chunks = self.memory.stream(examples)
+        if not labelled:
+            chunks = (
+                replace(c, examples=[Example("", e.source) for e in c.examples]) for c in chunks
+            )
+        return score(self.classifier, chunks)
+
+    def scores(self, examples: list[Example]) -> dict[str, np.ndarray]:
+        """By detector; larger is stranger."""
+        chunks = [
+            activations(c.outputs, self.classifier.weights) for c in self.memory.stream(examples)
+        ]
+        peers = {
+            name: torch.cat(list(map(peer, chunks))).numpy() for name, peer in self.peers.items()
+        }
+        return {"demur": self.served(examples).strangeness} | peers

@@ -1,0 +1,1 @@
+"""Measure a bundle beside plain softmax, and write the report."""

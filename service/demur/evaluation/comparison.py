@@ -1,0 +1,50 @@
+"""Whether a new bundle is worse than an old one, image for image."""
+
+import numpy as np
+
+from demur.errors import DataError
+from demur.evaluation.metrics import Mask, worsened
+from demur.evaluation.results import Change
+from demur.evaluation.scoring import Scored
+from demur.images.labels import UNLABELLED
+
+Run = tuple[Scored, dict[str, Scored]]
+"""One bundle's answers on the familiar set and on each foreign one."""
+
+
+def compare(old: Run, new: Run) -> list[Change]:
+    """More flags count against a bundle only if they bought no fewer wrong acceptances."""
+    before, after = _paired(old[0], new[0])
+    errors, acceptances = [], []
+    if (labelled := after.labels != UNLABELLED).any():
+        was, now = before.rows(labelled), after.rows(labelled)
+        errors.append(_change("wrong answers", was.wrong, now.wrong))
+        acceptances.append(
+            _change("wrong answers accepted", was.wrong & ~was.flagged, now.wrong & ~now.flagged)
+        )
+    for name in new[1]:
+        was, now = _paired(old[1][name], new[1][name])
+        acceptances.append(_change(f"{name} accepted", ~was.flagged, ~now.flagged))
+    flags = _change("familiar images flagged", before.flagged, after.flagged)
+    if flags.verdict == "worse" and any(change.verdict == "better" for change in acceptances):
+        flags = flags.model_copy(update={"verdict": "traded"})
+    return [*errors, *acceptances, flags]
+
+
+def _paired(old: Scored, new: Scored) -> tuple[Scored, Scored]:
+    """The images that both bundles could score."""
+    both = set(old.examples) & set(new.examples)
+    if not both:
+        raise DataError("No image is new to both bundles, so they cannot be compared.")
+    was, now = (run.rows(np.array([e in both for e in run.examples])) for run in (old, new))
+    return was, now
+
+
+def _change(measure: str, before: Mask, after: Mask) -> Change:
+    worse, better = worsened(before, after), worsened(after, before)
+    return Change(
+        measure=measure,
+        before=before.mean(),
+        after=after.mean(),
+        verdict="worse" if worse else "better" if better else "same",
+    )

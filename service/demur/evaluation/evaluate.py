@@ -1,0 +1,107 @@
+"""Measure a bundle on familiar and foreign images."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from demur.bundle import Bundle, Location, read_bundle
+from demur.classifier import Classifier
+from demur.errors import DataError, DemurError
+from demur.evaluation.comparison import Run, compare
+from demur.evaluation.gallery import gallery
+from demur.evaluation.report import render
+from demur.evaluation.results import Evaluation, measure
+from demur.evaluation.scoring import Scored, score
+from demur.graph.runner import Runner
+from demur.images.example import Example
+from demur.images.labels import UNLABELLED, label_numbers
+from demur.images.sets import Data, open_set
+from demur.independence import related, representatives
+from demur.observation import Observer
+from demur.predictor import choose_device
+from demur.uncertainty.thresholds import upper_bound
+
+
+def evaluate_bundle(
+    bundle: Location | None,
+    data: Data,
+    *,
+    foreign: Sequence[Data] = (),
+    against: Location | None = None,
+    out: Location | None = None,
+    device: str = "auto",
+) -> Evaluation:
+    """`against` is an older bundle to compare with, and `out` a file for the HTML report."""
+    examples = open_set(data)
+    strangers = {
+        f"foreign set {number}" if isinstance(images, list) else str(images): [
+            replace(example, label=None) for example in open_set(images)
+        ]
+        for number, images in enumerate(foreign, 1)
+    }
+    report = None if out is None else _report_file(Path(out))
+    subject = _Subject(read_bundle(bundle), examples, device)
+    older = None if against is None else _Subject(read_bundle(against), examples, device)
+    familiar, others = run = subject.run(strangers)
+    changes = compare(older.run(strangers), run) if older else []
+    results = {
+        "changes": changes,
+        "regressed": any(change.verdict == "worse" for change in changes),
+        "error_bound": subject.error_bound(familiar),
+        "notes": subject.notes,
+    }
+    evaluation = measure(subject.bundle, familiar, others).model_copy(update=results)
+    if report:
+        pictures = gallery(familiar, subject.observer, subject.classifier)
+        try:
+            report.parent.mkdir(parents=True, exist_ok=True)
+            report.write_text(render(subject.bundle, evaluation, familiar, pictures), "utf-8")
+        except OSError as error:
+            raise DemurError(f"Cannot write {report}: {error.strerror}.") from None
+    return evaluation
+
+
+def _report_file(out: Path) -> Path:
+    return out / "evaluation.html" if out.is_dir() or not out.suffix else out
+
+
+class _Subject:
+    def __init__(self, bundle: Bundle, examples: list[Example], device: str) -> None:
+        label_numbers(examples, bundle.manifest.labels)  # Fail before the long part.
+        chosen = choose_device(device)
+        self.bundle = bundle
+        self.classifier = Classifier(bundle.manifest, bundle.arrays, chosen)
+        self.observer = Observer(bundle.manifest.input, Runner(bundle.graph, chosen.index))
+        self.notes: list[str] = []
+        self._examples = examples
+
+    def run(self, foreign: dict[str, list[Example]]) -> Run:
+        familiar = self._score(self._examples, "Familiar")
+        fitted = related(familiar, self.bundle.arrays["used.fitting"])
+        if fitted.all():
+            raise DataError(
+                f"The bundle {self.bundle.name} was fitted on these images, or on their groups, "
+                "so they would flatter it: evaluate on others."
+            )
+        if fitted.any():
+            self.notes.append(f"Left out {fitted.sum():,} images that the bundle was fitted on.")
+        others = {name: self._score(images, "Foreign") for name, images in foreign.items()}
+        return familiar.rows(~fitted), others
+
+    def error_bound(self, familiar: Scored) -> float | None:
+        arrays = self.bundle.arrays
+        reused = related(familiar, np.union1d(arrays["used.tuning"], arrays["used.thresholds"]))
+        if reused.any():
+            self.notes.append(
+                f"{reused.sum():,} of these images calibrated the bundle, so the figures may "
+                "flatter it, and no bound rests on those images."
+            )
+        counted = familiar.rows(~reused)
+        counted = counted.rows(representatives(counted))
+        wrong = counted.wrong[~counted.flagged & (counted.labels != UNLABELLED)]
+        return float(upper_bound(wrong.sum(), wrong.size)) if wrong.size else None
+
+    def _score(self, examples: list[Example], title: str) -> Scored:
+        return score(self.classifier, self.observer.stream(examples, title))

@@ -1,0 +1,61 @@
+"""The figures that an evaluation yields."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from demur.bundle import Bundle
+from demur.evaluation.methods import Detection, Quality, answers_by_method, detection, quality
+from demur.evaluation.scoring import Scored
+from demur.images.labels import UNLABELLED
+from demur.manifest import Record
+from demur.schema import ModelId
+
+
+class Change(Record):
+    """The share of images that something happened to, under an older bundle and this one."""
+
+    measure: str
+    before: float
+    after: float
+    verdict: Literal["better", "same", "worse", "traded"]
+
+
+class Evaluation(Record):
+    model: ModelId
+    images: int
+    labelled: int
+    flagged: float
+    unfamiliar: float
+    error_bound: float | None = None
+    """On the error among accepted answers, with 95% confidence; None if none holds."""
+    methods: dict[str, Quality]
+    foreign: dict[str, dict[str, Detection]]
+    """By set, then by method."""
+    changes: list[Change] = Field(default_factory=list)
+    regressed: bool = False
+    notes: list[str] = Field(default_factory=list)
+
+
+def measure(bundle: Bundle, familiar: Scored, foreign: dict[str, Scored]) -> Evaluation:
+    manifest, labelled = bundle.manifest, familiar.rows(familiar.labels != UNLABELLED)
+    known = answers_by_method(labelled, manifest) if len(labelled) else {}
+    usual = answers_by_method(familiar, manifest)
+    return Evaluation(
+        model={"name": bundle.name, "version": manifest.version},
+        images=len(familiar),
+        labelled=len(labelled),
+        flagged=familiar.flagged.mean(),
+        unfamiliar=familiar.unfamiliar.mean(),
+        methods={
+            method: quality(answers, labelled.labels, manifest.labels)
+            for method, answers in known.items()
+        },
+        foreign={
+            name: {
+                method: detection(usual[method], answers)
+                for method, answers in answers_by_method(scored, manifest).items()
+            }
+            for name, scored in foreign.items()
+        },
+    )

@@ -1,0 +1,39 @@
+"""An evaluation for the terminal."""
+
+from demur.evaluation.results import Evaluation
+from demur.summary import percent, printable, table
+
+
+def describe_evaluation(evaluation: Evaluation) -> str:
+    model = evaluation.model
+    lines = [
+        f"{model['name']} {model['version']} on {evaluation.images:,} familiar images: "
+        f"{percent(evaluation.flagged)} flagged, {percent(evaluation.unfamiliar)} unfamiliar.",
+        *evaluation.notes,
+    ]
+    if evaluation.error_bound is not None:
+        bound = percent(evaluation.error_bound)
+        lines.append(f"With 95% confidence, at most {bound} of accepted answers are wrong.")
+    tables: dict[tuple[str, ...], list[tuple[str, ...]]] = {
+        ("", "accuracy", "flagged", "error if accepted", "NLL", "ECE", "AURC"): [
+            (
+                name,
+                *map(percent, (quality.accuracy, quality.flagged, quality.accepted_error)),
+                *(f"{value:.4f}" for value in (quality.nll, quality.ece, quality.aurc)),
+            )
+            for name, quality in evaluation.methods.items()
+        ],
+        **{
+            (images, "AUROC", "caught at 1% false alarms", "flagged"): [
+                (name, f"{found.auroc:.4f}", percent(found.caught), percent(found.flagged))
+                for name, found in detections.items()
+            ]
+            for images, detections in evaluation.foreign.items()
+        },
+        ("Against the older bundle", "before", "after", ""): [
+            (change.measure, percent(change.before), percent(change.after), change.verdict)
+            for change in evaluation.changes
+        ],
+    }
+    blocks = [table([heading, *rows]) for heading, rows in tables.items() if rows]
+    return "\n\n".join(["\n".join(map(printable, lines)), *blocks])

@@ -1,0 +1,103 @@
+"""Networks from timm and Hugging Face, with their own class names and preprocessing."""
+
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from PIL import Image
+from torch import Tensor, nn
+
+from demur.errors import ModelError
+
+Published = tuple[nn.Module, dict[str, Any], list[str] | None]
+"""The network, the fields of its `Preprocessing`, and its class names if it has any."""
+
+
+def from_timm(name: str) -> Published:
+    timm = _library("timm")
+    reference = name
+    if Path(name).is_dir():
+        reference = f"local-dir:{name}"
+    elif "/" in name:
+        reference = f"hf-hub:{name}"
+    try:
+        network = timm.create_model(reference, pretrained=True)
+    except Exception as error:
+        raise ModelError(f"timm cannot load {name!r}: {error}") from None
+    config = timm.data.resolve_model_data_config(network)
+    channels, height, width = config["input_size"]
+    preprocessing = {
+        "size": (height, width),
+        "colour": "grey" if channels == 1 else "rgb",
+        "interpolation": config["interpolation"],
+        "mean": config["mean"],
+        "std": config["std"],
+        "fit": {"center": "crop", "squash": "stretch", "border": "pad"}[config["crop_mode"]],
+    }
+    if preprocessing["fit"] != "pad":
+        preprocessing["resize"] = int(max(height, width) / min(1, config["crop_pct"]))
+    names = network.pretrained_cfg.get("label_names")
+    if not names and (subset := timm.data.infer_imagenet_subset(network)):
+        names = timm.data.ImageNetInfo(subset).label_descriptions()
+    return network, preprocessing, names
+
+
+def from_hugging_face(name: str) -> Published:
+    transformers = _library("transformers")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+        classifies = any("Classification" in kind for kind in config.architectures or ())
+        loader = (
+            transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+        )
+        network = loader.from_pretrained(name)
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+    except Exception as error:
+        raise ModelError(f"transformers cannot load {name!r}: {error}") from None
+    names = [config.id2label[index] for index in range(config.num_labels)] if classifies else None
+    if names and names[0] == "LABEL_0":  # The library's placeholder.
+        names = None
+    output = "logits" if classifies else "pooler_output"
+    return _OneOutput(network, output), _processing(processor.to_dict()), names
+
+
+class _OneOutput(nn.Module):
+    def __init__(self, network: nn.Module, output: str) -> None:
+        super().__init__()
+        self.network, self.output = network, output
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        result: Tensor = self.network(pixel_values=pixels)[self.output]
+        return result
+
+
+def _processing(config: dict[str, Any]) -> dict[str, Any]:
+    size, crop = config["size"], config.get("do_center_crop") and config["crop_size"]
+    fields: dict[str, Any] = {
+        "interpolation": Image.Resampling(config["resample"]).name.lower(),
+        "scale": config["rescale_factor"] if config.get("do_rescale") else 1.0,
+        "colour": "bgr" if config.get("do_flip_channel_order") else "rgb",
+    }
+    if config.get("do_normalize"):
+        fields |= {"mean": config["image_mean"], "std": config["image_std"]}
+    shorter = size.get("shortest_edge")
+    if crop:
+        fields |= {"size": (crop["height"], crop["width"]), "resize": shorter or size["height"]}
+        return fields | {"fit": "crop" if shorter else "stretch"}
+    if not shorter:
+        return fields | {"size": (size["height"], size["width"])}
+    if "crop_pct" in config and shorter >= 384:  # ConvNeXt's processor, which ResNets use too.
+        return fields | {"size": shorter}
+    return fields | {
+        "size": shorter,
+        "fit": "crop",
+        "resize": int(shorter / config.get("crop_pct", 1)),
+    }
+
+
+def _library(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise ModelError(f"This model needs {error.name}: pip install {name} torchvision") from None

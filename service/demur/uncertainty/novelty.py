@@ -1,0 +1,122 @@
+"""How strange an image looks beside those that a bundle was fitted on.
+
+No one signal serves every network, so the score adds up four, each standardised on unseen images:
+
+- the distance to the nearest stored features, which finds a change of subject;
+- at each tap, the distance to the nearest class over that to the average class, which finds
+  things that lie between the classes;
+- at each tap, the distance to the nearest class, which finds a change of texture;
+- the logits' energy.
+
+A tap counts as far as it tells the classes apart: for digits even the pixels do, for photographs
+only the deep layers. A distance far out in any one tap counts whatever the others say.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from demur.uncertainty.gaussians import ClassGaussians
+
+_NEIGHBOURS = 10
+_STORED_FEATURES = 2048
+_DISTANCE_WEIGHT, _RATIO_WEIGHT, _NEIGHBOUR_WEIGHT, _ENERGY_WEIGHT = 0.12, 0.38, 0.38, 0.12
+_SKILL_POWER = 4
+_FAR_OUT, _FURTHER_IF_UNSKILLED = 3.0, 4.0  # Standard deviations.
+_BLANK_SCORE = 1000.0
+
+
+class Activations(NamedTuple):
+    """What the network makes of B images."""
+
+    thumbnail: Tensor  # [B, channels, cells], from 0 to 255
+    layers: Tensor  # [B, the pooled hidden taps and then the features, side by side]
+    features: Tensor  # [B, D − 1]
+    logits: Tensor  # [B, M]
+
+
+@dataclass(frozen=True)
+class Novelty:
+    gaussians: ClassGaussians
+    stored: Tensor  # [D − 1, N]: unit feature vectors
+    least_contrast: Tensor  # []
+    # For the 2T + 2 signals: T distances, T ratios, neighbours, energy.
+    mean: Tensor
+    std: Tensor
+    weights: Tensor
+    far_out: Tensor  # [T]
+
+    @classmethod
+    def fit(
+        cls, seen: Activations, copies: Activations, unseen: Activations, hidden_widths: list[int]
+    ) -> Self:
+        """`copies` are the first images of `seen`, harmlessly altered. No labels are needed."""
+        values, predicted = _tap_values(seen), seen.logits.argmax(1)
+        shifts = _tap_values(copies) - values[: len(copies.logits)]
+        present, classes = predicted.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        widths = [2 * seen.thumbnail[0].numel(), *hidden_widths, seen.features.shape[1]]
+        gaussians = ClassGaussians.fit(values, classes, shifts, widths)
+
+        room = max(_STORED_FEATURES, 4 * len(present))
+        stored = torch.cat([copies.features[: room // 3], seen.features])[:room]
+        nearest = present[gaussians.squared_distances(_tap_values(unseen)).argmin(2)]
+        agreement = (nearest == unseen.logits.argmax(1)).float().mean(1)
+        skill = (agreement - 1 / len(present)).clamp(min=1e-3)
+        skill = skill / skill.max()
+        shares = normalize(skill**_SKILL_POWER, p=1, dim=0)
+        last = shares.new_tensor([_NEIGHBOUR_WEIGHT, _ENERGY_WEIGHT])
+        weights = torch.cat([_DISTANCE_WEIGHT * shares, _RATIO_WEIGHT * shares, last])
+        unscaled = cls(
+            gaussians,
+            stored=normalize(stored).T.contiguous().half(),
+            least_contrast=_contrast(seen.thumbnail).quantile(0.005) / 2,
+            mean=torch.zeros_like(weights),
+            std=torch.ones_like(weights),
+            weights=weights,
+            far_out=_FAR_OUT + _FURTHER_IF_UNSKILLED * (1 - skill),
+        )
+        signals = unscaled._signals(unseen)
+        return replace(unscaled, mean=signals.mean(1), std=signals.std(1).clamp(min=1e-3))
+
+    def strangeness(self, images: Activations) -> Tensor:
+        """[B]; larger is stranger."""
+        z = (self._signals(images).T - self.mean) / self.std
+        excess = (z[:, : len(self.far_out)] - self.far_out).relu()
+        # A blank frame is close to the average of everything, so no distance finds it.
+        blank = _contrast(images.thumbnail) < self.least_contrast
+        return z @ self.weights + excess.square().sum(1) + _BLANK_SCORE * blank
+
+    def _signals(self, images: Activations) -> Tensor:
+        distances = self.gaussians.squared_distances(_tap_values(images))
+        nearest = distances.amin(2)
+        similarities = normalize(images.features) @ self.stored.float()
+        closest = similarities.topk(min(_NEIGHBOURS, self.stored.shape[1]), sorted=False).values
+        others = -torch.stack([closest.mean(1), images.logits.logsumexp(1)])
+        return torch.cat([nearest.log(), (nearest / distances.mean(2)).log(), others])
+
+
+def p_values(
+    reference: NDArray[np.float64], strangeness: NDArray[np.float64], among_them: bool = False
+) -> NDArray[np.float64]:
+    """Conformal: (1 + the others at least as strange) / (n + 1), for n sorted reference scores."""
+    at_least_as_strange = len(reference) - reference.searchsorted(strangeness)
+    return (at_least_as_strange + (not among_them)) / (len(reference) + 1)
+
+
+def _tap_values(images: Activations) -> Tensor:
+    # Stretching each thumbnail to the full range cancels brightness and black level.
+    cells = images.thumbnail.flatten(1)
+    cells = cells - cells.amin(1, keepdim=True)
+    cells = cells / (cells.amax(1, keepdim=True) + 1e-3)
+    # Activations are skewed; their signed square roots are nearer to Gaussian.
+    values = torch.cat([cells, images.layers], 1)
+    return torch.cat([cells, values * (values.abs() + 1e-4).rsqrt()], 1)
+
+
+def _contrast(thumbnail: Tensor) -> Tensor:
+    return (thumbnail.amax(2) - thumbnail.amin(2)).amax(1)

@@ -1,0 +1,74 @@
+"""Hub models with random weights, saved locally, against their libraries' own pipelines."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import demur
+from demur.classifier import activations
+from demur.export.extractor import make_extractor
+from demur.export.sources import open_model
+from demur.graph.runner import Runner
+from demur.images.example import Example
+from demur.images.folders import image_files
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+RANDOM = np.random.default_rng(0)
+PHOTOS = [
+    Image.fromarray(RANDOM.integers(0, 256, (6, 6, 3), np.uint8)).resize(size, Image.BICUBIC)
+    for size in [(150, 100), (77, 131), (64, 64)]
+]
+
+
+def exported_logits(source):
+    extractor = make_extractor(source, [Example("", np.asarray(photo)) for photo in PHOTOS], {})
+    outputs = Runner(extractor.graph).run(
+        np.array([extractor.preprocessing.pixels(p) for p in PHOTOS])
+    )
+    assert extractor.hidden_widths
+    return activations(outputs, torch.from_numpy(extractor.weights)).logits
+
+
+def assert_same(found, expected):
+    assert (found - expected).abs().max() < 0.02 * (expected - expected.mean(0)).abs().max()
+
+
+def test_timm(tmp_path):
+    timm = pytest.importorskip("timm")
+    network = timm.create_model("test_resnet", num_classes=3).eval()
+    config = {"label_names": ["a", "b", "c"]}
+    timm.models._hub.save_for_hf(network, tmp_path, config, safe_serialization=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    source = open_model(f"timm:{tmp_path}")
+    assert source.names == ["a", "b", "c"]
+    assert_same(exported_logits(source), network(torch.stack(list(map(transform, PHOTOS)))))
+
+
+@pytest.mark.parametrize("kind", ["ViT", "ResNet"])
+def test_hugging_face(kind, tmp_path):
+    hf = pytest.importorskip("transformers")
+    names = {"id2label": {0: "a", 1: "b", 2: "c"}}
+    if kind == "ViT":
+        sizes = {"hidden_size": 24, "num_hidden_layers": 2, "intermediate_size": 32}
+        config = hf.ViTConfig(image_size=32, patch_size=8, **sizes, **names)
+        processor = hf.ViTImageProcessor(size={"height": 32, "width": 32})
+    else:
+        config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], **names)
+        processor = hf.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=0.8)
+    network = hf.AutoModelForImageClassification.from_config(config).eval()
+    network.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    source = open_model(f"hf:{tmp_path}")
+    assert source.names == ["a", "b", "c"]
+    assert_same(exported_logits(source), network(**processor(PHOTOS, return_tensors="pt")).logits)
+
+
+def test_a_folder_of_photos_becomes_a_service_that_refuses_dogs(large_data, tmp_path):
+    pytest.importorskip("timm")
+    bundle = demur.export_bundle(
+        "timm:resnet18.a1_in1k", large_data / "flowers", tmp_path / "flowers", new_head=True
+    )
+    assert bundle.manifest.calibration.accuracy > 0.85
+    dogs = demur.load(tmp_path / "flowers").predict_many(image_files(large_data / "imagewoof")[::4])
+    assert np.mean(["unfamiliar" in answer["reasons"] for answer in dogs]) > 0.85
