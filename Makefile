@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve test lint benchmark-http
+.PHONY: serve test lint hub benchmark-load benchmark-flag benchmark-paper
 
 serve: $(INSTALLED)
 	$(BIN)/demur serve
@@ -16,9 +16,12 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark-http: $(INSTALLED)
+hub: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[hub]'
+
+benchmark-load benchmark-flag benchmark-paper: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	$(BIN)/python -m benchmarks.http_load
+	$(BIN)/python -m benchmarks.$(@:benchmark-%=%) $(OPTIONS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,7 @@ import onnx
 import torch
 
 from benchmarks import datasets
-from benchmarks.http_load import running
+from benchmarks.load import running
 from benchmarks.simulation import RUNS, error_bounds
 from benchmarks.trials import CPU, Trial
 from demur.classifier import activations, from_arrays

@@ -51,6 +51,10 @@ class Observed:
         examples = [self.examples[row] for row in rows]
         return type(self)(examples, self.digests[rows], [output[rows] for output in self.outputs])
 
+    def chunks(self) -> Iterator[Self]:
+        starts = range(0, len(self), _CHUNK_IMAGES)
+        return (self.rows(slice(start, start + _CHUNK_IMAGES)) for start in starts)
+
     def __len__(self) -> int:
         return len(self.examples)
 

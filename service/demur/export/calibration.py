@@ -5,6 +5,7 @@ are by then frozen, which is what makes the stated rates hold.
 """
 
 import logging
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -59,12 +60,14 @@ def calibrate_bundle(
         raise TypeError(f"Unknown options: {', '.join(targets)}")
     check_classes(wanted, examples, old.manifest.labels)
     observer = Observer(old.manifest.input, Runner(old.graph, chosen_device.index))
-    tuning, held_out = None, examples
-    if any(example.label is not None for example in examples):
-        first, held_out = tuning_and_threshold_sets(examples)
-        tuning = observe_unseen(observer, first, old.arrays["used.fitting"])
-    calibrator = Calibrator(old, chosen_device, tuning)
-    new, scored = calibrator.finish(observer, held_out, wanted, len(examples))
+    observed = observe_unseen(observer, examples, old.arrays["used.fitting"], "Calibrating")
+    # Images that tuned the bundle before can never set thresholds, so they tune it again.
+    tunes = related(observed, old.arrays["used.tuning"])
+    drawn = set(tuning_and_threshold_sets(observed.examples)[0])
+    if tunes.sum() < len(drawn) / 2 and any(example.label is not None for example in drawn):
+        tunes |= [example in drawn for example in observed.examples]
+    calibrator = Calibrator(old, chosen_device, observed.rows(tunes))
+    new, scored = calibrator.finish(observed.rows(~tunes).chunks(), wanted, len(examples))
     return write_bundle(out, new, partial(calibration_report, scored=scored))
 
 
@@ -75,8 +78,8 @@ def check_classes(targets: Targets, examples: list[Example], names: list[str]) -
         raise DataError(f"--max-miss names {some(unknown)}, but the classes are {some(names)}.")
 
 
-def observe_unseen(observer: Observer, examples: list[Example], fitted: Digests) -> Observed:
-    observed = Observed.joined(observer.stream(examples, "Tuning"))
+def observe_unseen(observer: Observer, examples: list[Example], fitted: Digests, title: str) -> Observed:
+    observed = Observed.joined(observer.stream(examples, title))
     return observed.rows(_unused(related(observed, fitted)))
 
 
@@ -94,13 +97,13 @@ def _unused(used: Mask) -> Mask:
 
 
 class Calibrator:
-    """Tunes a draft on creation. `tuning` may be None, or unlabelled, to leave it as it is."""
+    """Tunes a draft on creation, if `tuning` has labelled images."""
 
     def __init__(
         self,
         draft: Bundle,
         device: torch.device,
-        tuning: Observed | None,
+        tuning: Observed,
         honest_weights: Tensor | None = None,
     ) -> None:
         """`honest_weights` stand in for a last layer that was trained on `tuning` too."""
@@ -108,8 +111,7 @@ class Calibrator:
         earlier = draft.manifest.calibration
         self._softmax_temperature = earlier.softmax_temperature if earlier else 1.0
         self._planning = np.empty(0)
-        if tuning is not None:
-            self._tune(tuning, honest_weights)
+        self._tune(tuning, honest_weights)
 
     def _tune(self, tuning: Observed, honest_weights: Tensor | None) -> None:
         manifest, arrays = self._draft.manifest, self._draft.arrays
@@ -136,12 +138,12 @@ class Calibrator:
         self._draft = replace(self._draft, manifest=manifest, arrays=arrays)
 
     def finish(
-        self, observer: Observer, examples: list[Example], targets: Targets, supplied: int
+        self, chunks: Iterable[Observed], targets: Targets, supplied: int
     ) -> tuple[Bundle, Scored]:
         """The bundle and its answers. `supplied` is the number of images that the user gave."""
         manifest, arrays = self._draft.manifest, self._draft.arrays
         classifier = Classifier(manifest, arrays, self._device)
-        scored = score(classifier, observer.stream(examples, "Thresholds"))
+        scored = score(classifier, chunks)
         arrays = arrays | {"used.thresholds": marks(scored)}
         used = np.union1d(arrays["used.fitting"], arrays["used.tuning"])
         scored = scored.rows(_unused(related(scored, used)))

@@ -81,7 +81,7 @@ def fit_bundle(
     else:
         weights = torch.from_numpy(extractor.weights).to(device)
     fitted = fit_covariance(chunks, sets.fitting, weights, form)
-    tuning = observe_unseen(observer, sets.tuning, fitted.marks)
+    tuning = observe_unseen(observer, sets.tuning, fitted.marks, "Tuning")
     predicted = activations(tuning.outputs, weights).logits.argmax(1).cpu().numpy()
     names = max(
         candidates, key=lambda names: np.sum(label_numbers(tuning.examples, names) == predicted)
@@ -108,7 +108,7 @@ def fit_bundle(
         fitting=Fitting(covariance=form, images=fitted.images),
     )
     calibrator = Calibrator(Bundle("", manifest, extractor.graph, arrays), device, tuning, weights)
-    return calibrator.finish(observer, sets.thresholds, targets, sets.supplied)
+    return calibrator.finish(observer.stream(sets.thresholds, "Thresholds"), targets, sets.supplied)
 
 
 def _possible_names(extractor: Extractor, sets: Sets, given: list[str] | None) -> list[list[str]]:
