@@ -95,7 +95,7 @@ def test_what_cannot_be_shown_is_refused(calibrate, tmp_path, targets, cause):
 
 
 def test_the_default_falls_back_and_says_so(calibrate, mnist, caplog):
-    manifest = calibrate(mnist[1000:1070])
+    manifest = calibrate(mnist[2000:2070])
     assert manifest.thresholds.familiarity == 1 / 50
     assert "takes 99 independent images" in caplog.text
     assert (

@@ -14,7 +14,8 @@ def test_distances_equal_dense_mahalanobis_at_each_tap():
     for distances, (seen, shift, new) in zip(found, zip(*taps, strict=True), strict=True):
         means = torch.stack([seen[classes == index].mean(0) for index in range(3)])
         covariance = (seen - means[classes]).T.cov(correction=0) + shift.T @ shift / 50
-        covariance += 1e-3 * covariance.diag().mean() * torch.eye(len(covariance))
+        floor = covariance.diag() + 0.03 * covariance.diag().mean()
+        covariance += 1e-3 * (covariance.diag() / floor).mean() * floor.diag()
         gaps = new[:, None] - means
         expected = (gaps @ covariance.inverse() * gaps).sum(2)
         assert_close(distances.double(), expected, rtol=2e-3, atol=0)

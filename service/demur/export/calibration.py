@@ -78,7 +78,9 @@ def check_classes(targets: Targets, examples: list[Example], names: list[str]) -
         raise DataError(f"--max-miss names {some(unknown)}, but the classes are {some(names)}.")
 
 
-def observe_unseen(observer: Observer, examples: list[Example], fitted: Digests, title: str) -> Observed:
+def observe_unseen(
+    observer: Observer, examples: list[Example], fitted: Digests, title: str
+) -> Observed:
     observed = Observed.joined(observer.stream(examples, title))
     return observed.rows(_unused(related(observed, fitted)))
 

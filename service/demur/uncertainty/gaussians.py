@@ -1,9 +1,12 @@
 """Mahalanobis distances to each class, at each of T taps.
 
-The taps lie side by side in one vector of W values. At a tap the C classes share a covariance
-σ²(I − AAᵀ)⁻¹, where A holds the leading R eigenvectors and σ² stands for all the others. So
-with x and μ in units of σ, d² = |x|² − |Aᵀx|² − 2 xᵀ(I − AAᵀ)μ + μᵀ(I − AAᵀ)μ, and one product
-a tap gives the two middle terms.
+The taps lie side by side in one vector of W values, each centred and divided by its spread. At a
+tap the C classes then share the precision I − AAᵀ, where A holds the R leading eigenvectors of
+their covariance, and all other directions have variance 1. So
+
+    d² = |x|² − |Aᵀx|² − 2 xᵀ(I − AAᵀ)μ + μᵀ(I − AAᵀ)μ,
+
+and one product a tap gives the two middle terms.
 """
 
 from dataclasses import dataclass
@@ -14,13 +17,15 @@ import torch
 from torch import Tensor
 
 _RANK = 128
+_QUIETEST = 0.03
+"""The least variance that a value is taken to have, over its tap's mean variance."""
 
 
 @dataclass(frozen=True)
 class ClassGaussians:
     widths: Tensor  # [T]
     centre: Tensor  # [W]
-    spread: Tensor  # [W]: each tap's σ
+    spread: Tensor  # [W]
     projection: Tensor  # [W, R + C]: A beside −2 (I − AAᵀ)μ
     offsets: Tensor  # [T, 1, C]
 
@@ -62,14 +67,18 @@ def _fit_tap(values: Tensor, classes: Tensor, shifts: Tensor) -> tuple[Tensor, .
     means = values.new_zeros(len(counts), width).index_add(0, classes, values) / counts[:, None]
     residuals = values - means[classes]
     covariance = residuals.T @ residuals / images + shifts.T @ shifts / len(shifts)
+    # Scaling each value first lets the few eigenvectors kept serve the quiet values too.
+    scale = (covariance.diag() + _QUIETEST * covariance.diag().mean() + 1e-12).sqrt()
+    covariance = covariance / scale / scale[:, None]
     variances, vectors = (part.flip(-1) for part in torch.linalg.eigh(covariance))
     # With fewer images than values, the small eigenvalues are far too small.
     shrinkage = min(1.0, 1e-3 + 0.3 * (width / images) ** 2)
-    variances = variances + shrinkage * variances.mean() + 1e-12
+    variances = variances + shrinkage * variances.mean() + 1e-6
     rank = min(_RANK, width - 1)
     floor = variances[rank:].mean()
     leading = vectors[:, :rank] * (1 - floor / variances[:rank]).clamp(min=0).sqrt()
-    means = (means - centre) / floor.sqrt()
+    spread = scale * floor.sqrt()
+    means = (means - centre) / spread
     pulled = means - means @ leading @ leading.T
     projection = torch.cat([torch.nn.functional.pad(leading, (0, _RANK - rank)), -2 * pulled.T], 1)
-    return centre, floor.sqrt().expand(width), projection, (pulled * means).sum(1)[None, None]
+    return centre, spread, projection, (pulled * means).sum(1)[None, None]

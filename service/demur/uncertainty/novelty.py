@@ -23,11 +23,13 @@ from torch.nn.functional import normalize
 
 from demur.uncertainty.gaussians import ClassGaussians
 
-_NEIGHBOURS = 10
+_NEIGHBOURS = 5
 _STORED_FEATURES = 2048
-_DISTANCE_WEIGHT, _RATIO_WEIGHT, _NEIGHBOUR_WEIGHT, _ENERGY_WEIGHT = 0.12, 0.38, 0.38, 0.12
+_DISTANCE_WEIGHT, _RATIO_WEIGHT, _NEIGHBOUR_WEIGHT, _ENERGY_WEIGHT = 0.05, 0.5, 0.3, 0.15
 _SKILL_POWER = 4
-_FAR_OUT, _FURTHER_IF_UNSKILLED = 3.0, 4.0  # Standard deviations.
+# In standard deviations. Hidden layers have heavy tails: one odd familiar photo must not set the
+# threshold for all.
+_FAR_OUT_IN_PIXELS, _FAR_OUT_IN_LAYERS, _FURTHER_IF_UNSKILLED = 2.25, 4.75, 5.0
 _BLANK_SCORE = 1000.0
 
 
@@ -63,7 +65,7 @@ class Novelty:
         gaussians = ClassGaussians.fit(values, classes, shifts, widths)
 
         room = max(_STORED_FEATURES, 4 * len(present))
-        stored = torch.cat([copies.features[: room // 3], seen.features])[:room]
+        stored = torch.cat([copies.features[: min(room, len(values)) // 4], seen.features])[:room]
         nearest = present[gaussians.squared_distances(_tap_values(unseen)).argmin(2)]
         agreement = (nearest == unseen.logits.argmax(1)).float().mean(1)
         skill = (agreement - 1 / len(present)).clamp(min=1e-3)
@@ -71,6 +73,7 @@ class Novelty:
         shares = normalize(skill**_SKILL_POWER, p=1, dim=0)
         last = shares.new_tensor([_NEIGHBOUR_WEIGHT, _ENERGY_WEIGHT])
         weights = torch.cat([_DISTANCE_WEIGHT * shares, _RATIO_WEIGHT * shares, last])
+        far_out = skill.new_tensor([_FAR_OUT_IN_PIXELS] + [_FAR_OUT_IN_LAYERS] * (len(widths) - 1))
         unscaled = cls(
             gaussians,
             stored=normalize(stored).T.contiguous().half(),
@@ -78,7 +81,7 @@ class Novelty:
             mean=torch.zeros_like(weights),
             std=torch.ones_like(weights),
             weights=weights,
-            far_out=_FAR_OUT + _FURTHER_IF_UNSKILLED * (1 - skill),
+            far_out=far_out + _FURTHER_IF_UNSKILLED * (1 - skill),
         )
         signals = unscaled._signals(unseen)
         return replace(unscaled, mean=signals.mean(1), std=signals.std(1).clamp(min=1e-3))
@@ -89,7 +92,7 @@ class Novelty:
         excess = (z[:, : len(self.far_out)] - self.far_out).relu()
         # A blank frame is close to the average of everything, so no distance finds it.
         blank = _contrast(images.thumbnail) < self.least_contrast
-        return z @ self.weights + excess.square().sum(1) + _BLANK_SCORE * blank
+        return z @ self.weights + 2 * excess.square().sum(1) + _BLANK_SCORE * blank
 
     def _signals(self, images: Activations) -> Tensor:
         distances = self.gaussians.squared_distances(_tap_values(images))

@@ -12,6 +12,9 @@ from demur.uncertainty.predictive import sample_logits
 # Standard deviations of a weak log-normal belief that each setting is 1. Without it, a held-out
 # set with no mistakes in it would drive the temperature to zero.
 _BELIEF_WIDTHS = (3.0, 2.0, 1.0)
+# In nats for each unit of the tempered logits' standard deviation. The covariance must earn its
+# say, or on a small held-out set it would only add noise to what a temperature does.
+_COST_OF_SPREAD = 4.0
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,18 @@ def fit_tempering(
     rows = torch.arange(len(labels), device=labels.device)
 
     def loss() -> Tensor:
-        prior_precision, scale, temperature = logs.clamp(-12, 12).exp()
-        root = root_for_prior(prior_precision) * scale.sqrt()
-        samples = sample_logits(mean / temperature, root / temperature, noise)
+        prior_precision, tempered_scale, temperature = logs.clamp(-12, 12).exp()
+        root = root_for_prior(prior_precision) * tempered_scale.sqrt()
+        samples = sample_logits(mean / temperature, root, noise)
         log_likelihood = samples.log_softmax(1)[rows, labels].logsumexp(1).double().sum()
         belief = (logs / logs.new_tensor(_BELIEF_WIDTHS)).square().sum() / 2
-        return belief - log_likelihood
+        spread = (root.square().sum() / mean.numel() + 1e-12).sqrt()
+        return belief + _COST_OF_SPREAD * spread - log_likelihood
 
-    minimise(loss, logs, steps=40, tolerance=1e-3)
-    return Tempering(*(float(f"{value:.4g}") for value in logs.detach().exp()))
+    minimise(loss, logs, steps=40, tolerance=1e-5)
+    prior_precision, tempered_scale, temperature = logs.detach().exp().tolist()
+    settings = prior_precision, tempered_scale * temperature**2, temperature
+    return Tempering(*(float(f"{value:.4g}") for value in settings))
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
