@@ -37,7 +37,8 @@ def fit_tempering(
         log_likelihood = samples.log_softmax(1)[rows, labels].logsumexp(1).double().sum()
         belief = (logs / logs.new_tensor(_BELIEF_WIDTHS)).square().sum() / 2
         spread = (root.square().sum() / mean.numel() + 1e-12).sqrt()
-        return belief + _COST_OF_SPREAD * spread - log_likelihood
+        total: Tensor = belief + _COST_OF_SPREAD * spread - log_likelihood
+        return total
 
     minimise(loss, logs, steps=40, tolerance=1e-5)
     prior_precision, tempered_scale, temperature = logs.detach().exp().tolist()
