@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve test lint hub benchmark-load benchmark-flag benchmark-paper
+.PHONY: serve test lint hub
 
 serve: $(INSTALLED)
 	$(BIN)/demur serve
@@ -19,9 +19,9 @@ lint: $(INSTALLED)
 hub: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[hub]'
 
-benchmark-load benchmark-flag benchmark-paper: $(INSTALLED)
+benchmark-%: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	$(BIN)/python -m benchmarks.$(@:benchmark-%=%) $(OPTIONS)
+	$(BIN)/python -m benchmarks.$* $(OPTIONS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

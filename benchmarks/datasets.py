@@ -87,5 +87,7 @@ def digit_extractors() -> dict[str, Extractor]:
     """The paper's network, and the CNN that ships as `digits`."""
     shipped = demur.read_bundle()
     _, *hidden, width = shipped.arrays["novelty.gaussians.widths"].tolist()
-    cnn = Extractor(shipped.graph, shipped.manifest.input, hidden, width, shipped.arrays["weights"])
+    cnn = Extractor(
+        shipped.graph, shipped.manifest.input, hidden, width, [shipped.arrays["weights"]]
+    )
     return {"MLP": make_extractor(Source(paper_network()), mnist_test(), {}), "CNN": cnn}

@@ -86,7 +86,7 @@ def digit_tasks() -> Iterator[Task]:
 
 def photo_tasks(backbone: str) -> Iterator[Task]:
     sets = datasets.photo_sets()
-    memory = Memory(make_extractor(open_model(backbone), sets["flowers"], {}, new_head=True))
+    memory = Memory(make_extractor(open_model(backbone), sets["flowers"], {}, layers=0))
     for name, examples in sets.items():
         memory.learn(name, examples, altered_too=name != "dogs")
     for name in ("flowers", "steel", "imagenette"):

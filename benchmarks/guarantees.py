@@ -13,9 +13,10 @@ from benchmarks import datasets
 from benchmarks.load import running
 from benchmarks.simulation import RUNS, error_bounds
 from benchmarks.trials import CPU, Trial
-from demur.classifier import activations, from_arrays
+from demur.classifier import activations
 from demur.graph.editing import cut
 from demur.graph.runner import Runner
+from demur.packing import from_arrays
 from demur.summary import percent, table
 from demur.uncertainty.novelty import Novelty
 

@@ -8,7 +8,7 @@ import torch
 from pytorch_ood import detector
 from torch import Tensor
 
-from demur.uncertainty.novelty import Activations
+from demur.uncertainty.activations import Activations
 
 Detector = Callable[[Activations], Tensor]
 logging.getLogger("pytorch_ood").setLevel(logging.ERROR)

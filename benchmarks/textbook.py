@@ -10,7 +10,8 @@ from fastapi import FastAPI, Request, UploadFile
 from PIL import Image
 
 import demur
-from demur.classifier import activations, from_arrays
+from demur.classifier import activations
+from demur.packing import from_arrays
 from demur.uncertainty.novelty import Novelty, p_values
 
 bundle = demur.read_bundle(os.environ["BUNDLE"])

@@ -20,7 +20,7 @@ from demur.export.pipeline import fit_bundle
 from demur.export.splits import Sets
 from demur.graph.runner import Runner
 from demur.images.example import Example
-from demur.images.labels import label_numbers
+from demur.images.labels import Classes
 from demur.manifest import CovarianceForm, Targets
 from demur.observation import Observed, Observer
 
@@ -99,14 +99,13 @@ class Trial:
     memory: Memory
     sets: Sets
     test: list[Example]
-    covariance: CovarianceForm = "blocks"
+    covariance: CovarianceForm | None = None
 
     @cached_property
     def bundle(self) -> Bundle:
-        extractor = self.memory.extractor
-        return fit_bundle(extractor, self.memory, self.sets, CPU, None, self.covariance, Targets())[
-            0
-        ]
+        extractor, sets = self.memory.extractor, self.sets
+        classes = Classes(sorted(sets.labels))
+        return fit_bundle(extractor, self.memory, sets, classes, self.covariance, Targets(), CPU)[0]
 
     @cached_property
     def classifier(self) -> Classifier:
@@ -117,7 +116,7 @@ class Trial:
         """They get the tuning images to fit on too, since they need none to tune."""
         examples, weights = self.sets.fitting + self.sets.tuning, self.classifier.weights
         training = activations(Observed.joined(self.memory.stream(examples)).outputs, weights)
-        labels = label_numbers(examples, self.bundle.manifest.labels)
+        labels = self.bundle.manifest.classes.numbers(examples)
         return fit_peers(training, labels, weights, self.memory.extractor.hidden_widths)
 
     def served(self, examples: list[Example], labelled: bool = False) -> Scored:

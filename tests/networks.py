@@ -34,7 +34,7 @@ def graph(text, opset=17, **weights):
 def mlp_graph(network):
     w1, b1, w2, b2 = (parameter.detach().numpy() for parameter in network.parameters())
     return graph(
-        """(float[N, 1, 28, 28] x) => (float[N, 10] y) {
+        """(float[N, 1, 28, 28] x) => (float[N, M] y) {
             flat = Flatten(x)
             a = Gemm<transB = 1>(flat, w1, b1)
             h = Relu(a)

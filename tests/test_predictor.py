@@ -40,7 +40,9 @@ def test_a_nan_from_the_network_is_never_an_answer(method, mnist, tmp_path):
         w2=np.eye(10, dtype=np.float32),
     )
     onnx.save(model, tmp_path / "net.onnx")
-    demur.export_bundle(tmp_path / "net.onnx", mnist[:400], tmp_path / "bundle", unseen=True)
+    demur.export_bundle(
+        tmp_path / "net.onnx", mnist[:400], tmp_path / "bundle", unseen=True, expect_accuracy=0
+    )
     images = [np.zeros((28, 28), np.uint8), mnist[0].source]
     blank, digit = demur.load(tmp_path / "bundle").predict_many(images, method=method)
     assert blank.code == "not_finite"

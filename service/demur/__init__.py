@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from demur.evaluation.evaluate import evaluate_bundle as evaluate_bundle
     from demur.export.calibration import calibrate_bundle as calibrate_bundle
     from demur.export.pipeline import export_bundle as export_bundle
+    from demur.export.updating import update_bundle as update_bundle
     from demur.predictor import load as load
     from demur.server.supervisor import serve as serve
     from demur.summary import describe as describe
+    from demur.uncertainty.recursion import update_covariance as update_covariance
 
 # Each name is imported on first use, because torch takes seconds to load.
 _HOMES = {
@@ -25,6 +27,8 @@ _HOMES = {
     "predict_remotely": "client",
     "read_bundle": "bundle",
     "serve": "server.supervisor",
+    "update_bundle": "export.updating",
+    "update_covariance": "uncertainty.recursion",
 }
 __all__ = list(_HOMES)
 

@@ -20,7 +20,7 @@ from demur.storage import replace_folder
 
 MANIFEST, GRAPH, HEAD, REPORT = "manifest.json", "features.onnx", "head.npz", "report.html"
 _OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, REPORT, ".DS_Store"})
-_OUTSIDE_VERSION = frozenset({"calibration", "created", "version"})
+_OUTSIDE_VERSION = frozenset({"created", "version"})
 
 Location = str | PathLike[str]
 Arrays = dict[str, NDArray[Any]]

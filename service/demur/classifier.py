@@ -1,9 +1,7 @@
 """The classification head: a network's features in, a PMF and a verdict out."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,19 +11,18 @@ from torch import Tensor
 from demur.bundle import Arrays
 from demur.errors import UnprocessableError
 from demur.manifest import PAPER_THRESHOLD, Manifest
+from demur.packing import from_arrays, load_posteriors
 from demur.schema import Options
-from demur.uncertainty.covariance import BlockCovariance, Covariance, FullCovariance, with_bias
-from demur.uncertainty.novelty import Activations, Novelty, p_values
+from demur.uncertainty.activations import Activations
+from demur.uncertainty.novelty import Novelty, p_values
 from demur.uncertainty.predictive import mean_softmax, sample_logits, standard_noise, vote_shares
 
-COVARIANCES: dict[str, type[Covariance]] = {"blocks": BlockCovariance, "full": FullCovariance}
 PAPER_PRIOR_PRECISION = 1.0
 MAX_DRAWS = 10_000_000
 """The most classes × samples that one image may ask for."""
 
 Outputs = list[NDArray[np.float32]]
-"""A feature graph's: the thumbnail, and the hidden taps with the last layer's input after them."""
-Part = TypeVar("Part")
+"""A feature graph's: the thumbnail, the hidden taps and features, and any inner layers' tensors."""
 
 
 @dataclass(frozen=True)
@@ -40,40 +37,18 @@ class Verdicts:
 
 
 def activations(outputs: Outputs, weights: Tensor) -> Activations:
-    thumbnail, layers = (torch.from_numpy(output).to(weights.device) for output in outputs)
+    thumbnail, layers, *inner = (torch.from_numpy(output).to(weights.device) for output in outputs)
     features = layers[:, 1 - weights.shape[1] :]
     logits = torch.addmm(weights[:, -1], features, weights[:, :-1].T)
-    return Activations(thumbnail, layers, features, logits)
-
-
-def to_arrays(name: str, part: Any) -> Iterator[tuple[str, NDArray[Any]]]:
-    """The tensors of a dataclass, under dotted names."""
-    if not is_dataclass(part):
-        yield name, part.cpu().numpy()
-        return
-    for field in fields(part):
-        yield from to_arrays(f"{name}.{field.name}", getattr(part, field.name))
-
-
-def from_arrays(kind: type[Part], name: str, arrays: Arrays, device: torch.device) -> Part:
-    """The inverse of `to_arrays`, in float32."""
-    if not is_dataclass(kind):
-        return torch.from_numpy(arrays[name]).to(device, torch.float32)  # type: ignore[return-value]
-    kinds: dict[str, Any] = {field.name: field.type for field in fields(kind)}
-    return kind(**{n: from_arrays(k, f"{name}.{n}", arrays, device) for n, k in kinds.items()})
+    return Activations(thumbnail, layers, features, logits, inner)
 
 
 class Classifier:
     def __init__(self, manifest: Manifest, arrays: Arrays, device: torch.device) -> None:
-        form = manifest.fitting.covariance
+        posteriors = load_posteriors(manifest.fitting, arrays, device)
         self.manifest = manifest
-        self.weights = from_arrays(Tensor, "weights", arrays, device)
-        self._blocks = from_arrays(BlockCovariance, "blocks", arrays, device)
-        self.covariance: Covariance = (
-            self._blocks
-            if form == "blocks"
-            else from_arrays(COVARIANCES[form], form, arrays, device)
-        )
+        self._published, self.posterior = posteriors[0], posteriors[-1]
+        self.weights = self.posterior.weights[0]
         self._novelty = from_arrays(Novelty, "novelty", arrays, device)
         self._reference = arrays["reference"]
 
@@ -100,13 +75,17 @@ class Classifier:
 
     def _logit_gaussian(self, images: Activations, options: Options) -> tuple[Tensor, ...]:
         """The logits' mean, a root of their covariance, and the noise to sample them with."""
-        sampling, phi = self.manifest.sampling, with_bias(images.features)
+        sampling = self.manifest.sampling
         samples = options.samples or sampling.samples
-        noise = _noise(len(self.weights), samples, sampling.seed, phi.device)
+        noise = _noise(len(self.weights), samples, sampling.seed, self.weights.device)
         if options.method == "votes":
-            root = self._blocks.logit_root(self._blocks.project(phi), PAPER_PRIOR_PRECISION)
-            return images.logits, root, noise
-        root = self.covariance.logit_root(self.covariance.project(phi), sampling.prior_precision)
+            projected = self._published.project(images)
+            return (
+                images.logits,
+                self._published.logit_root(projected, PAPER_PRIOR_PRECISION),
+                noise,
+            )
+        root = self.posterior.logit_root(self.posterior.project(images), sampling.prior_precision)
         spread = sampling.scale**0.5 / sampling.temperature
         return images.logits / sampling.temperature, root * spread, noise
 

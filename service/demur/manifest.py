@@ -4,13 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from demur.images.labels import Classes
 from demur.images.preprocessing import Preprocessing
 
 FORMAT = 1
 PAPER_THRESHOLD = 0.9
 DEFAULT_FALSE_ALARM_RATE = 0.01
 
-CovarianceForm = Literal["blocks", "full"]
+CovarianceForm = Literal["blocks", "kronecker", "full"]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -21,6 +22,12 @@ class Record(BaseModel):
 class Fitting(Record):
     covariance: CovarianceForm
     images: int = Field(description="How many images the covariance was fitted on.")
+    layers: int = Field(default=1, description="How many of the last layers are uncertain.")
+
+    @property
+    def forms(self) -> list[str]:
+        """The form for `method=votes`, which follows eq. 17, and last that for the default."""
+        return ["blocks", "full"] if self.covariance == "full" else [self.covariance]
 
 
 class Sampling(Record):
@@ -52,6 +59,14 @@ class Targets(Record):
     max_miss: dict[str, Rate] = {}
     max_flagged: Rate | None = None
 
+    @property
+    def bound_errors(self) -> bool:
+        return bool(self.max_error or self.max_miss)
+
+    @property
+    def choose_gamma(self) -> bool:
+        return self.bound_errors or self.max_flagged is not None
+
 
 class OperatingPoint(Record):
     threshold: float
@@ -64,6 +79,7 @@ class Calibration(Record):
 
     images: int
     labelled: int
+    grouped: bool = Field(description="Whether each image stands for a group.")
     accuracy: float | None
     error_bound: float | None = Field(
         description="On the error among accepted answers, with 95% confidence; null if none holds."
@@ -76,6 +92,7 @@ class Manifest(Record):
     format: Literal[1] = 1
     task: Literal["classification"] = "classification"
     labels: list[str]
+    synsets: list[str] = Field(default=[], description="ImageNet's ids for the labels, if needed.")
     input: Preprocessing
     graph: Literal["features.onnx"] = "features.onnx"
     fitting: Fitting
@@ -86,3 +103,7 @@ class Manifest(Record):
     files: dict[str, str] = Field(default={}, description="The SHA-256 of each file.")
     created: str = ""
     version: str = Field(default="", description="A hash of all that decides an answer.")
+
+    @property
+    def classes(self) -> Classes:
+        return Classes(self.labels, self.synsets)

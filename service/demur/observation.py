@@ -118,7 +118,7 @@ class Observer:
         outputs = self._runner.run(np.array(list(images.values())))
         digests = np.array([digest(image.data) for image in images.values()], np.uint32)
         observed = Observed(list(images), digests, outputs)
-        finite = np.isfinite(outputs[-1]).all(1)
+        finite = np.isfinite(outputs[1]).all(1)
         if finite.all():
             return observed
         broken = observed.rows(~finite).examples

@@ -71,6 +71,8 @@ class Predictor:
     ) -> Iterator[Prediction | DemurError]:
         """A result for each image, in order. One that fails yields its error."""
         parsed = Options.parse(options)
+        if isinstance(images, str | bytes):
+            raise DemurError("predict_many takes several images: for one, use predict.")
         for batch in decoded_batches(images, self.manifest.input.pixels, self.batch_size):
             readable = [item for item, _ in batch if not isinstance(item, DemurError)]
             results = iter(self.predict_pixels(readable, parsed) if readable else ())

@@ -14,24 +14,32 @@ def describe(bundle: Bundle) -> str:
     manifest, sampling = bundle.manifest, bundle.manifest.sampling
     labels, thresholds, calibration = manifest.labels, manifest.thresholds, manifest.calibration
     shown = ", ".join(labels[:_LABELS_SHOWN]) + (", …" if len(labels) > _LABELS_SHOWN else "")
+    fitting = manifest.fitting
+    layers = "the last layer" if fitting.layers == 1 else f"the last {fitting.layers} layers"
     rows = [
         ("Bundle", f"{bundle.name}, version {manifest.version}, written {manifest.created}"),
         ("Classes", f"{len(labels):,}: {shown}"),
         ("Input", _input(manifest.input)),
-        ("Covariance", f"{manifest.fitting.covariance}, from {manifest.fitting.images:,} images"),
+        ("Covariance", f"{fitting.covariance}, over {layers}, from {fitting.images:,} images"),
         (
             "Sampling",
             f"{sampling.samples} samples, prior precision {sampling.prior_precision:g}, "
             f"scale {sampling.scale:g}, temperature {sampling.temperature:g}",
         ),
-        ("Ambiguous", f"confidence below {thresholds.confidence:g}"),
+        (
+            "Ambiguous",
+            f"confidence below {thresholds.confidence:g}" if thresholds.confidence else "never",
+        ),
         ("Unfamiliar", f"familiarity of {thresholds.familiarity:.3g} or less"),
         *(("" if n else "Promises", promise) for n, promise in enumerate(promises(manifest))),
     ]
     text = "\n".join(printable(f"{title:<12}{value}") for title, value in rows)
     if not calibration:
         return text
+    basis = "one from each group" if calibration.grouped else "taken to be independent"
     accuracy = f"{percent(calibration.accuracy)} right" if calibration.labelled else "no labels"
+    if 0 < calibration.labelled < calibration.images:
+        accuracy += f" of the {calibration.labelled:,} with labels"
     points = [
         (
             f"{point.threshold:g}",
@@ -42,7 +50,7 @@ def describe(bundle: Bundle) -> str:
         for point in calibration.operating_points
     ]
     measured = table([("threshold", "flagged", "error if accepted", ""), *points])
-    return f"{text}\n\nOn {calibration.images:,} unseen images ({accuracy}):\n{measured}"
+    return f"{text}\n\nOn {calibration.images:,} unseen images, {basis} ({accuracy}):\n{measured}"
 
 
 def promises(manifest: Manifest) -> list[str]:

@@ -86,3 +86,11 @@ def test_a_regression_sets_the_exit_status(mlp_bundle, mnist, tmp_path, capsys):
     assert compare(mlp_bundle, mlp_bundle) == (0, ["same"] * 4)
     assert compare(tmp_path / "lax", mlp_bundle) == (3, ["same", "worse", "same", "better"])
     assert compare(mlp_bundle, tmp_path / "lax") == (0, ["same", "better", "same", "traded"])
+    demur.calibrate_bundle(mlp_bundle, mnist[1000:2000], tmp_path / "timid", gamma=1)
+    assert compare(tmp_path / "timid", mlp_bundle)[0] == 3
+
+
+def test_the_report_replaces_nothing_but_a_report(mlp_bundle, mnist, tmp_path):
+    for out, cause in ((tmp_path / "data.npz", "ends in .html"), (mlp_bundle, "is a bundle")):
+        with pytest.raises(demur.DemurError, match=cause):
+            demur.evaluate_bundle(mlp_bundle, mnist[2000:], out=out)

@@ -83,7 +83,7 @@ def test_a_refusal_names_a_number_of_images_that_is_enough(calibrate, mnist):
         ({"max_miss": {"5": 0.01}}, r"--max-miss 5=0.01.*about [\d,]+ in place of 1,000"),
         ({"max_miss": {"cat": 0.1}}, "names 'cat', but the classes are '0'"),
         ({"max_error": 0.05, "max_flagged": 0.05}, "cannot be shown to be within --max-flagged"),
-        ({"max_flagged": 0.005}, "No number of images"),
+        ({"max_flagged": 0.005}, "More images are unlikely"),
         ({"max_error": 5}, "--max-error is a share between 0 and 1"),
         ({"max_error": 0.1, "gamma": 0.5}, "give one"),
     ],
@@ -109,7 +109,7 @@ def test_a_stated_rate_outlives_recalibration_or_stops_it(calibrate, mnist, tmp_
     assert (
         calibrate(mnist[2000:], tmp_path / "new", false_alarm_rate=0.02).targets.max_error == 0.05
     )
-    with pytest.raises(DataError, match="need labelled"):
+    with pytest.raises(DataError, match="need a label on every"):
         calibrate(unlabelled(mnist[2000:]), tmp_path / "new")
     manifest = calibrate(unlabelled(mnist[2000:]), tmp_path / "new", gamma=0.8)
     assert (manifest.thresholds.familiarity, manifest.calibration.error_bound) == (0.02, None)
@@ -154,3 +154,22 @@ def test_without_labels_only_false_alarms_are_promised(mlp_onnx, mnist, fashion,
     assert len(promises(bundle.manifest)) == 1
     assert "accepted answers" not in (tmp_path / "b/report.html").read_text()
     assert "unfamiliar" in demur.load(tmp_path / "b").predict(fashion[0].source)["reasons"]
+
+
+def test_partial_labels_support_no_error_bound(calibrate, mnist):
+    partial = mnist[2000:2900] + unlabelled(mnist[2900:])
+    assert calibrate(partial).calibration.error_bound is None
+    with pytest.raises(DataError, match="need a label on every"):
+        calibrate(partial, max_error=0.05)
+
+
+def test_a_threshold_picked_from_the_table_is_bounded_only_by_new_images(calibrate, mnist):
+    assert calibrate(gamma=0.95).calibration.error_bound is None
+    assert calibrate(mnist[2000:], gamma=0.95).calibration.error_bound < 0.05
+
+
+def test_giving_up_a_promise_or_welcoming_strangers_is_said(calibrate, fashion, tmp_path, caplog):
+    calibrate(max_error=0.05)
+    calibrate(fashion, tmp_path / "new", gamma=0.9)
+    assert "no longer promises {'max_error': 0.05}" in caplog.text
+    assert re.search(r"\d\d% of these images were unfamiliar", caplog.text)

@@ -1,12 +1,15 @@
 """Heads and inputs as exporters write them, each against the same arithmetic in NumPy."""
 
 import numpy as np
+import onnx
 import pytest
+import torch
 from scipy.special import softmax
 
+from demur.classifier import activations
 from demur.errors import ModelError
 from demur.export.extractor import make_extractor
-from demur.export.sources import Source
+from demur.export.sources import Source, open_model
 from demur.graph.runner import Runner
 from demur.images.example import Example
 from tests.networks import graph
@@ -37,8 +40,8 @@ def extracted(declared, body, opset=17, **options):
 
 
 def probabilities(extractor):
-    features = Runner(extractor.graph).run(IMAGES)[1]
-    return softmax(features @ extractor.weights[:, :-1].T + extractor.weights[:, -1], axis=1)
+    outputs, weights = Runner(extractor.graph).run(IMAGES), torch.from_numpy(extractor.weights[0])
+    return activations(outputs, weights).logits.softmax(1).numpy()
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,11 @@ def probabilities(extractor):
         (f"{POOL} y = Gemm<alpha = 2.0, beta = 3.0>(f, wt, b)", 2 * POOLED @ W.T + 3 * B),
         (f"{POOL} m = MatMul(f, wt) y = Add(b, m)", LOGITS),
         (f"{POOL} t = Transpose(w) y = MatMul(f, t)", LOGITS - B),
+        (f"{POOL} z = Gemm(f, wt, b) s = Sub(z, b) d = Div(s, b) y = Mul(d, b)", LOGITS - B),
+        (
+            "c = Conv(x, kernel, b) r = Relu(c) p = GlobalAveragePool(r) y = Flatten(p)",
+            (IMAGES / 255 @ W.T + B).clip(0).mean((1, 2)),
+        ),
         (f"{POOL} z = Gemm(f, wt, b) y = Softmax(z)", LOGITS),
         (f"{POOL} z = Gemm(f, wt, b) y = LogSoftmax(z)", LOGITS),
         (f"{POOL} z = Gemm(f, wt, b) s = Softmax(z) y = Log(s)", LOGITS),
@@ -132,3 +140,44 @@ def test_a_head_that_does_not_give_the_original_logits_is_refused():
 def test_a_size_that_the_network_cannot_take_is_refused():
     with pytest.raises(ModelError, match=r"takes \(4, 4, 3\)"):
         extracted(NCHW, f"{POOL} {GEMM}", size=8)
+
+
+def from_file(model, folder, **saving):
+    onnx.save(model, folder / "net.onnx", **saving)
+    source = open_model(folder / "net.onnx")
+    return source, make_extractor(source, [Example("", image) for image in IMAGES], {})
+
+
+def test_external_weights_an_ancient_opset_and_a_label_output(tmp_path):
+    body = f"{POOL} {GEMM} best = ArgMax<axis = 1>(y)"
+    text = f"(float[1, 3, 4, 4] x) => (int64[1, 1] best, float[1, 5] y) {{ {body} }}"
+    model = graph(text.replace("(f, w, b)", "(f, w, bias)"), 6, w=W, bias=B[None])
+    model.graph.node[2].attribute.append(onnx.helper.make_attribute("broadcast", 1))
+    _, extractor = from_file(model, tmp_path, save_as_external_data=True, size_threshold=0)
+    assert len(list(tmp_path.iterdir())) == 2
+    assert probabilities(extractor) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "names", ["{1: 'b', 0: 'a', 2: 'c', 3: 'd', 4: 'e'}", '["a", "b", "c", "d", "e"]']
+)
+def test_names_and_size_come_from_metadata(names, tmp_path):
+    model = graph(f"(float[N, 3, H, W] x) => (float[N, 5] y) {{ {POOL} {GEMM} }}", **WEIGHTS)
+    onnx.helper.set_model_props(model, {"names": names, "imgsz": "[8, 6]"})
+    source, extractor = from_file(model, tmp_path)
+    assert (source.names, extractor.preprocessing.shape) == (list("abcde"), (8, 6, 3))
+
+
+def test_inner_layers_give_their_weights_inputs_and_slopes():
+    # The activation is SiLU, in two nodes, after a bias in a third.
+    inner = "m = MatMul(f, wt) a = Add(m, b) s = Sigmoid(a) h = Mul(a, s)"
+    model = graph(f"({NCHW} x) => (float[N, 3] y) {{ {POOL} {inner} y = Gemm(h, w) }}", **WEIGHTS)
+    examples = [Example("", image) for image in IMAGES]
+    extractor = make_extractor(Source(model), examples, {}, layers=2)
+    _, _, inputs, slopes = Runner(extractor.graph).run(IMAGES)
+    sigmoid = 1 / (1 + np.exp(-LOGITS))
+    assert extractor.weights[1][:, :-1] == pytest.approx(W)
+    assert inputs == pytest.approx(POOLED, abs=1e-6)
+    assert slopes == pytest.approx(sigmoid * (1 + LOGITS * (1 - sigmoid)), abs=1e-3)
+    with pytest.raises(ModelError, match=r"Flatten node 'f'.*--layers 2"):
+        make_extractor(Source(model), examples, {}, layers=3)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 RANDOM = np.random.default_rng(0)
 PHOTOS = [
     Image.fromarray(RANDOM.integers(0, 256, (6, 6, 3), np.uint8)).resize(size, Image.BICUBIC)
-    for size in [(150, 100), (77, 131), (64, 64)]
+    for size in [(150, 100), (77, 131), (64, 64), (110, 80)]
 ]
 
 
@@ -27,7 +27,7 @@ def exported_logits(source):
         np.array([extractor.preprocessing.pixels(p) for p in PHOTOS])
     )
     assert extractor.hidden_widths
-    return activations(outputs, torch.from_numpy(extractor.weights)).logits
+    return activations(outputs, torch.from_numpy(extractor.weights[0])).logits
 
 
 def assert_same(found, expected):
@@ -36,6 +36,7 @@ def assert_same(found, expected):
 
 def test_timm(tmp_path):
     timm = pytest.importorskip("timm")
+    torch.manual_seed(0)
     network = timm.create_model("test_resnet", num_classes=3).eval()
     config = {"label_names": ["a", "b", "c"]}
     timm.models._hub.save_for_hf(network, tmp_path, config, safe_serialization=True)
@@ -48,20 +49,36 @@ def test_timm(tmp_path):
 @pytest.mark.parametrize("kind", ["ViT", "ResNet"])
 def test_hugging_face(kind, tmp_path):
     hf = pytest.importorskip("transformers")
+    torch.manual_seed(0)
     names = {"id2label": {0: "a", 1: "b", 2: "c"}}
     if kind == "ViT":
         sizes = {"hidden_size": 24, "num_hidden_layers": 2, "intermediate_size": 32}
         config = hf.ViTConfig(image_size=32, patch_size=8, **sizes, **names)
-        processor = hf.ViTImageProcessor(size={"height": 32, "width": 32})
+        processor = hf.ViTImageProcessorPil(size={"height": 32, "width": 32})
     else:
         config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], **names)
-        processor = hf.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=0.8)
+        processor = hf.ConvNextImageProcessorPil(size={"shortest_edge": 32}, crop_pct=0.8)
     network = hf.AutoModelForImageClassification.from_config(config).eval()
     network.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
     source = open_model(f"hf:{tmp_path}")
     assert source.names == ["a", "b", "c"]
     assert_same(exported_logits(source), network(**processor(PHOTOS, return_tensors="pt")).logits)
+
+
+@pytest.mark.parametrize("name", ["squeezenet1_1", "mobilenet_v3_small"])
+def test_torchvision_with_a_fine_tuned_checkpoint(name, tmp_path):
+    models = pytest.importorskip("torchvision").models
+    torch.manual_seed(0)
+    network, transform = (
+        models.get_model(name, num_classes=3),
+        models.get_model_weights(name).DEFAULT.transforms(),
+    )
+    images = torch.stack(list(map(transform, PHOTOS)))
+    torch.optim.swa_utils.update_bn([images], network)  # Untrained, it would ignore its input.
+    torch.save(network.state_dict(), tmp_path / "tuned.pth")
+    source = open_model(f"torchvision:{name}", tmp_path / "tuned.pth")
+    assert_same(exported_logits(source), network.eval()(images))
 
 
 def test_a_folder_of_photos_becomes_a_service_that_refuses_dogs(large_data, tmp_path):

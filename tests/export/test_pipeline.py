@@ -1,3 +1,4 @@
+import copy
 import json
 from dataclasses import replace
 
@@ -200,6 +201,9 @@ def test_a_new_head_learns_the_users_classes(headless, mlp, mnist, tmp_path):
     kinds = {"0": "ring", "1": "stroke", "7": "hook"}
     shapes = [replace(e, label=kinds[e.label]) for e in mnist[1000:] if e.label in kinds]
     demur.export_bundle(tmp_path / "backbone.onnx", shapes[:400], tmp_path / "b", new_head=True)
+    first = demur.read_bundle(tmp_path / "b").manifest
+    again = demur.calibrate_bundle(tmp_path / "b", shapes[:400], tmp_path / "b").manifest
+    assert again.version == first.version
     found = [answer["class"] for answer in answers(tmp_path / "b", shapes[400:])]
     assert np.mean(np.array(found) == [example.label for example in shapes[400:]]) > 0.96
 
@@ -208,3 +212,41 @@ def test_a_new_head_needs_classes(mlp_onnx, mnist, tmp_path):
     flat = [replace(example, label=None) for example in mnist[:100]]
     with pytest.raises(DataError, match="at least two classes"):
         demur.export_bundle(mlp_onnx, flat, tmp_path / "bundle", new_head=True)
+
+
+def test_data_may_cover_only_some_classes(mlp_onnx, mnist, tmp_path):
+    some = [example for example in mnist[1000:2000] if example.label in "37"]
+    bundle = demur.export_bundle(mlp_onnx, some, tmp_path / "bundle", unseen=True)
+    assert bundle.manifest.labels == list("0123456789")
+    assert bundle.manifest.calibration.accuracy > 0.8
+
+
+def test_ten_thousand_classes(mlp, mnist, tmp_path):
+    wide = copy.deepcopy(mlp)
+    torch.manual_seed(0)
+    wide[3] = torch.nn.Linear(32, 10_000)
+    with torch.no_grad():
+        wide[3].bias -= 8
+        wide[3].weight[:10], wide[3].bias[:10] = mlp[3].weight, mlp[3].bias
+    onnx.save(networks.mlp_graph(wide), tmp_path / "wide.onnx")
+    out = tmp_path / "bundle"
+    bundle = demur.export_bundle(tmp_path / "wide.onnx", mnist[1000:1600], out, unseen=True)
+    assert bundle.manifest.fitting.covariance == "kronecker"
+    found = pmfs(out, mnist[2000:2200])
+    assert found.min() > 0
+    assert found.sum(1) == pytest.approx(1, abs=1e-4)
+    assert accuracy(out, mnist[2000:2200]) > 0.85
+
+
+def test_more_uncertain_layers_widen_the_votes(mlp_onnx, mlp_bundle, mnist, tmp_path):
+    out, test = tmp_path / "deep", mnist[2000:2300]
+    demur.export_bundle(mlp_onnx, mnist[:1000], out, calibration=mnist[1000:2000], layers=2)
+    deep, shallow = (pmfs(bundle, test, method="votes").max(1) for bundle in (out, mlp_bundle))
+    assert deep.mean() < shallow.mean() - 0.02
+    assert accuracy(out, test) > 0.85
+
+
+@pytest.mark.parametrize("options", [{"max_eror": 0.1}, {"fit": "centre"}, {"covariance": "diag"}])
+def test_a_wrong_option_is_named(options, mlp_onnx, mnist, tmp_path):
+    with pytest.raises(demur.DemurError, match=next(iter(options))):
+        demur.export_bundle(mlp_onnx, mnist[:100], tmp_path / "bundle", unseen=True, **options)

@@ -67,7 +67,7 @@ def test_tables_as_people_save_them(tmp_path, text):
 
 
 def test_a_table_can_hold_groups_and_leave_labels_out(tmp_path):
-    (tmp_path / "set.csv").write_text("path,group,label\na.png,part 1,ok\nb.png,,\n")
+    (tmp_path / "set.csv").write_text("path,Group ID,label\na.png,part 1,ok\nb.png,,\n")
     found = [(example.group, example.label) for example in open_set(tmp_path / "set.csv")]
     assert found == [("part 1", "ok"), (None, None)]
 
@@ -109,6 +109,7 @@ def test_npz_labels_of_any_type(tmp_path, labels):
     ("arrays", "cause"),
     [
         ({"x": IMAGES}, "needs an array `images`"),
+        ({"images": IMAGES, "y": [0, 1, 2]}, "it has ..images', 'y'"),
         ({"images": IMAGES / 255}, "must be uint8"),
         ({"images": np.zeros((2, 3, 8, 8), np.uint8)}, "NHW or NHWC"),
         ({"images": IMAGES, "labels": [1, 2]}, "one class an image"),

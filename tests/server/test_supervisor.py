@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+import demur
 from demur.bundle import artifacts_folder
 from tests.serving import Server, wait_until
 
@@ -103,3 +104,22 @@ def test_a_damaged_bundle_stops_start_up_with_one_message(mlp_bundle, tmp_path):
     assert result.returncode == 1
     (message,) = result.stderr.splitlines()
     assert "head.npz does not match its checksum" in message
+
+
+@linux_only
+def test_workers_agree_on_one_version_and_a_hung_one_can_be_stopped(mlp_bundle, mnist, tmp_path):
+    folder = shutil.copytree(mlp_bundle, tmp_path / "live")
+    with Server(folder, "--workers", 2) as server:
+        first, second = server.workers()
+        version = demur.calibrate_bundle(folder, mnist[2000:], folder).manifest.version
+        os.kill(first, signal.SIGKILL)
+        wait_until(lambda: second not in server.workers())
+        for _ in range(4):
+            with server.connection() as http:
+                assert http.get("/v1/models/live").json()["version"] == version
+
+        for worker in server.workers():
+            os.kill(worker, signal.SIGSTOP)
+        wait_until(
+            lambda: server.process.send_signal(signal.SIGINT) or server.process.poll() == 0, 15
+        )

@@ -4,7 +4,7 @@ import torch
 from scipy import integrate, special, stats
 from torch.testing import assert_close
 
-from demur.uncertainty.predictive import mean_softmax, standard_noise, vote_shares
+from demur.uncertainty.predictive import mean_softmax, sample_logits, standard_noise, vote_shares
 
 SAMPLES = 100_000
 TWO_CLASSES = [((0.3, -0.2), (1.0, 0.5)), ((0, 0), (2.0, 0.1)), ((-1, 2), (0.7, 1.5))]
@@ -50,3 +50,16 @@ def test_more_samples_extend_the_same_noise():
 def test_nine_votes_in_ten_reach_the_threshold_of_nine_tenths():
     noise = torch.tensor([[1.0] * 900 + [-1.0] * 100, [0.0] * 1000])
     assert vote_shares(torch.zeros(1, 2), torch.ones(1, 2), noise)[0, 0].item() == 0.9
+
+
+def test_many_classes_match_sampling_them_all_and_none_is_impossible():
+    torch.manual_seed(0)
+    mean, std = 2 * torch.randn(8, 1000), 0.3 + torch.rand(8, 1000)
+    mean[:, 0], mean[:4, 1] = -200, 12
+    found = mean_softmax(mean, std, standard_noise(1000, 1000, 0))
+    noises = (standard_noise(1000, 1000, seed) for seed in range(1, 12))
+    first, *rest = (sample_logits(mean, std, noise).softmax(1).mean(2) for noise in noises)
+    truth = torch.stack(rest).mean(0)
+    assert (found - truth).abs().sum() < 1.25 * (first - truth).abs().sum()
+    assert found.min() > 0
+    assert_close(found.sum(1), torch.ones(8))

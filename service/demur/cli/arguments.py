@@ -31,6 +31,7 @@ def parser() -> ArgumentParser:
     _serve(add(commands.serve, "serve a bundle, or a folder of bundles, over HTTP"))
     _export(add(commands.export, "make a bundle from a trained network and its images"))
     _calibrate(add(commands.calibrate, "set new thresholds, or recalibrate on production images"))
+    _update(add(commands.update, "fold more training images into the covariance; not retraining"))
     _evaluate(add(commands.evaluate, "measure a bundle on familiar and foreign images"))
     _predict(add(commands.predict, "classify image files"))
     _inspect(add(commands.inspect, "say what a bundle holds and promises"))
@@ -66,7 +67,7 @@ def _export(command: ArgumentParser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help="an .onnx or .pt2 file, module:callable, timm:NAME or hf:NAME",
+        help="an .onnx or .pt2 file, module:callable, timm:NAME, torchvision:NAME or hf:NAME",
     )
     add("--data", required=True, help=f"images to fit on, usually the training set: {_DATA_FORMS}")
     add("--out", required=True, metavar="BUNDLE", help="the folder to write")
@@ -74,13 +75,19 @@ def _export(command: ArgumentParser) -> None:
     held_out("--calibration", metavar="DATA", help="images that the network never saw")
     held_out("--unseen", action="store_true", help="the network saw none of --data, so split it")
     add("--new-head", action="store_true", help="fit a new last layer to the classes of --data")
-    add("--weights", metavar="FILE", help="a state dict for module:callable")
+    add(
+        "--weights",
+        metavar="FILE",
+        help="your own weights for the network: safetensors, a state dict or a checkpoint",
+    )
     add("--labels", metavar="FILE", help="class names, one a line, in the order of the outputs")
     add(
         "--covariance",
-        choices=["blocks", "full"],
-        help="eq. 17's blocks (the default), or the exact Gauss-Newton matrix",
+        choices=["blocks", "kronecker", "full"],
+        help="default: blocks, or kronecker for a large last layer",
     )
+    add("--layers", type=int, metavar="Q", help="how many last layers are uncertain (default: 1)")
+    add("--expect-accuracy", type=_rate, metavar="R", help="stop if fewer unseen images are right")
     _device(command)
     _targets(command)
     add = command.add_argument_group("preprocessing, as in training").add_argument
@@ -113,12 +120,22 @@ def _calibrate(command: ArgumentParser) -> None:
     _targets(command)
 
 
+def _update(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("bundle", metavar="BUNDLE")
+    add("--data", required=True, help=f"more of the network's training images: {_DATA_FORMS}")
+    add("--calibration", metavar="DATA", help="images that the network never saw")
+    add("--out", required=True, metavar="BUNDLE", help="the folder to write; it may be BUNDLE")
+    _device(command)
+    _targets(command)
+
+
 def _evaluate(command: ArgumentParser) -> None:
     add = command.add_argument
     add("bundle", metavar="BUNDLE")
     add("--data", required=True, help=f"familiar images: {_DATA_FORMS}")
     add("--foreign", action="append", metavar="DATA", help="images of other things; may repeat")
-    add("--against", metavar="BUNDLE", help="exit with status 3 if BUNDLE is worse than this one")
+    add("--against", metavar="OLD", help="exit with status 3 if BUNDLE is worse than OLD")
     add("--out", metavar="REPORT", help="write an HTML report to this file")
     add("--json", action="store_true", dest="as_json", help="print the figures as JSON")
     _device(command)

@@ -23,6 +23,10 @@ def calibrate(**options: Any) -> None:
     print(demur.describe(demur.calibrate_bundle(**options)))
 
 
+def update(**options: Any) -> None:
+    print(demur.describe(demur.update_bundle(**options)))
+
+
 def evaluate(as_json: bool, **options: Any) -> int:
     from demur.evaluation.text import describe_evaluation
 

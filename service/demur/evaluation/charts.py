@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from demur.evaluation import metrics
 from demur.evaluation.methods import Answers
-from demur.evaluation.metrics import Classes
+from demur.evaluation.metrics import Labels
 
 _THRESHOLDS = [*np.linspace(0, 0.95, 39), 0.96, 0.97, 0.98, 0.99, 0.995, 0.999]
 _CURVE_POINTS = 100
@@ -50,7 +50,7 @@ class Confusion:
     """[true]: the outlier class."""
 
 
-def charts(methods: dict[str, Answers], labels: Classes, threshold: float) -> list[Chart]:
+def charts(methods: dict[str, Answers], labels: Labels, threshold: float) -> list[Chart]:
     def lines(curve: Callable[[Answers, metrics.Mask], Points]) -> dict[str, Points]:
         return {name: curve(a, a.pmf.argmax(1) == labels) for name, a in methods.items()}
 
@@ -83,7 +83,7 @@ def _reliability(answers: Answers, right: metrics.Mask) -> Points:
     return [(stated, found) for stated, found, count in bins if count >= _FEWEST_IN_BIN]
 
 
-def notable_classes(answers: Answers, labels: Classes) -> Classes:
+def notable_classes(answers: Answers, labels: Labels) -> Labels:
     """All that occur or, of many, those most often involved in a mistake."""
     predicted = answers.pmf.argmax(1)
     involved = np.concatenate([labels, predicted])
@@ -92,7 +92,7 @@ def notable_classes(answers: Answers, labels: Classes) -> Classes:
     return np.sort(ranked[np.isin(ranked, involved)][:_CLASSES_SHOWN])
 
 
-def confusion(answers: Answers, labels: Classes, shown: Classes, names: list[str]) -> Confusion:
+def confusion(answers: Answers, labels: Labels, shown: Labels, names: list[str]) -> Confusion:
     """Classes that are not shown share a last row and column."""
     place = np.full(len(names), len(shown))
     place[shown] = np.arange(len(shown))

@@ -7,13 +7,17 @@ from demur.evaluation.metrics import Mask, worsened
 from demur.evaluation.results import Change
 from demur.evaluation.scoring import Scored
 from demur.images.labels import UNLABELLED
+from demur.independence import representatives
+
+_FAIR_PRICE = 10
+"""In flags for each wrong acceptance avoided."""
 
 Run = tuple[Scored, dict[str, Scored]]
 """One bundle's answers on the familiar set and on each foreign one."""
 
 
 def compare(old: Run, new: Run) -> list[Change]:
-    """More flags count against a bundle only if they bought no fewer wrong acceptances."""
+    """More flags count against a bundle unless they bought enough fewer wrong acceptances."""
     before, after = _paired(old[0], new[0])
     errors, acceptances = [], []
     if (labelled := after.labels != UNLABELLED).any():
@@ -26,18 +30,22 @@ def compare(old: Run, new: Run) -> list[Change]:
         was, now = _paired(old[1][name], new[1][name])
         acceptances.append(_change(f"{name} accepted", ~was.flagged, ~now.flagged))
     flags = _change("familiar images flagged", before.flagged, after.flagged)
-    if flags.verdict == "worse" and any(change.verdict == "better" for change in acceptances):
+    gains = [c.before - c.after for c in acceptances if c.verdict == "better"]
+    if flags.verdict == "worse" and flags.after - flags.before <= _FAIR_PRICE * max(
+        gains, default=0
+    ):
         flags = flags.model_copy(update={"verdict": "traded"})
     return [*errors, *acceptances, flags]
 
 
 def _paired(old: Scored, new: Scored) -> tuple[Scored, Scored]:
-    """The images that both bundles could score."""
+    """The independent images that both bundles could score."""
     both = set(old.examples) & set(new.examples)
     if not both:
         raise DataError("No image is new to both bundles, so they cannot be compared.")
     was, now = (run.rows(np.array([e in both for e in run.examples])) for run in (old, new))
-    return was, now
+    independent = representatives(now)
+    return was.rows(independent), now.rows(independent)
 
 
 def _change(measure: str, before: Mask, after: Mask) -> Change:

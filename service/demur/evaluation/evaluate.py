@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
 
-from demur.bundle import Bundle, Location, read_bundle
+from demur.bundle import HEAD, Bundle, Location, read_bundle
 from demur.classifier import Classifier
 from demur.errors import DataError, DemurError
 from demur.evaluation.comparison import Run, compare
@@ -16,19 +17,17 @@ from demur.evaluation.results import Evaluation, measure
 from demur.evaluation.scoring import Scored, score
 from demur.graph.runner import Runner
 from demur.images.example import Example
-from demur.images.labels import UNLABELLED, label_numbers
 from demur.images.sets import Data, open_set
 from demur.independence import related, representatives
 from demur.observation import Observer
 from demur.predictor import choose_device
-from demur.uncertainty.thresholds import upper_bound
 
 
 def evaluate_bundle(
     bundle: Location | None,
     data: Data,
     *,
-    foreign: Sequence[Data] = (),
+    foreign: Location | Sequence[Data] = (),
     against: Location | None = None,
     out: Location | None = None,
     device: str = "auto",
@@ -39,7 +38,9 @@ def evaluate_bundle(
         f"foreign set {number}" if isinstance(images, list) else str(images): [
             replace(example, label=None) for example in open_set(images)
         ]
-        for number, images in enumerate(foreign, 1)
+        for number, images in enumerate(
+            [foreign] if isinstance(foreign, str | PathLike) else foreign, 1
+        )
     }
     report = None if out is None else _report_file(Path(out))
     subject = _Subject(read_bundle(bundle), examples, device)
@@ -64,12 +65,17 @@ def evaluate_bundle(
 
 
 def _report_file(out: Path) -> Path:
-    return out / "evaluation.html" if out.is_dir() or not out.suffix else out
+    file = out / "evaluation.html" if out.is_dir() or not out.suffix else out
+    if file.suffix.lower() not in (".html", ".htm"):
+        raise DemurError(f"The report is HTML: give --out a name that ends in .html, not {out}.")
+    if (file.parent / HEAD).exists():
+        raise DemurError(f"{file.parent} is a bundle: write the report outside it.")
+    return file
 
 
 class _Subject:
     def __init__(self, bundle: Bundle, examples: list[Example], device: str) -> None:
-        label_numbers(examples, bundle.manifest.labels)  # Fail before the long part.
+        bundle.manifest.classes.numbers(examples)  # Fail before the long part.
         chosen = choose_device(device)
         self.bundle = bundle
         self.classifier = Classifier(bundle.manifest, bundle.arrays, chosen)
@@ -99,9 +105,7 @@ class _Subject:
                 "flatter it, and no bound rests on those images."
             )
         counted = familiar.rows(~reused)
-        counted = counted.rows(representatives(counted))
-        wrong = counted.wrong[~counted.flagged & (counted.labels != UNLABELLED)]
-        return float(upper_bound(wrong.sum(), wrong.size)) if wrong.size else None
+        return counted.rows(representatives(counted)).error_bound
 
     def _score(self, examples: list[Example], title: str) -> Scored:
         return score(self.classifier, self.observer.stream(examples, title))

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import softmax
 
 from demur.evaluation import metrics
-from demur.evaluation.metrics import Classes, Floats, Mask
+from demur.evaluation.metrics import Floats, Labels, Mask
 from demur.evaluation.scoring import Scored
 from demur.manifest import PAPER_THRESHOLD, Manifest, Record
 
@@ -69,7 +69,7 @@ def answers_by_method(scored: Scored, manifest: Manifest) -> dict[str, Answers]:
     }
 
 
-def quality(answers: Answers, labels: Classes, names: list[str]) -> Quality:
+def quality(answers: Answers, labels: Labels, names: list[str]) -> Quality:
     wrong, flagged = answers.pmf.argmax(1) != labels, answers.flagged()
     doubts = metrics.doubt(answers.pmf)
     return Quality(

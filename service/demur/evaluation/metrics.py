@@ -1,14 +1,13 @@
 """Measures of a classifier and of its flag."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-Floats = NDArray[np.floating[Any]]
-Mask = NDArray[np.bool_]
-Classes = NDArray[np.intp]
+from demur.uncertainty.thresholds import Floats as Floats
+from demur.uncertainty.thresholds import Mask as Mask
+
+Labels = NDArray[np.intp]
 
 RELIABILITY_BINS = 15
 _LEAST_PROBABILITY = 1e-12  # Vote shares can be zero.
@@ -23,7 +22,7 @@ def doubt(pmf: Floats) -> Floats:
     return np.asarray(np.sort(pmf, axis=1)[:, :-1].sum(1))
 
 
-def negative_log_likelihood(pmf: Floats, labels: Classes) -> float:
+def negative_log_likelihood(pmf: Floats, labels: Labels) -> float:
     return float(-np.log(pmf[np.arange(len(labels)), labels].clip(_LEAST_PROBABILITY)).mean())
 
 
@@ -62,7 +61,7 @@ def caught(familiar: Floats, foreign: Floats, false_alarm_rate: float) -> float:
     return float(np.mean(foreign > level))
 
 
-def worsened(before: Mask, after: Mask) -> bool:
+def worsened(before: Mask, after: Mask, level: float = 0.05) -> bool:
     """Whether, on the same images, an event has become commoner than chance explains."""
     gained, lost = int(np.sum(after & ~before)), int(np.sum(before & ~after))
-    return bool(stats.binom.sf(gained - 1, gained + lost, 0.5) < 0.05)
+    return bool(stats.binom.sf(gained - 1, gained + lost, 0.5) < level)

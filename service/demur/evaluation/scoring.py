@@ -9,9 +9,13 @@ from numpy.typing import NDArray
 
 from demur.classifier import Classifier, Verdicts, activations
 from demur.images.example import Example
-from demur.images.labels import label_numbers
+from demur.images.labels import UNLABELLED
 from demur.observation import Digests, Observed
 from demur.schema import Options
+from demur.uncertainty.thresholds import upper_bound
+
+_VOTE_DRAWS, _FEWEST_VOTES = 100_000, 50
+"""Votes sample every class, so as a baseline for a large head they get fewer samples."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,29 @@ class Scored(Verdicts):
     def wrong(self) -> NDArray[np.bool_]:
         return np.asarray(self.pmf.argmax(1) != self.labels)
 
+    @property
+    def all_labelled(self) -> bool:
+        """No bound rests on partial labels, since those may be of the easy images."""
+        return bool(np.all(self.labels != UNLABELLED))
+
+    @property
+    def accepted_errors(self) -> NDArray[np.bool_]:
+        """Whether each accepted, labelled answer is wrong."""
+        return np.asarray(self.wrong[~self.flagged & (self.labels != UNLABELLED)])
+
+    @property
+    def error_bound(self) -> float | None:
+        """Valid if the images are independent, and played no part in making the bundle."""
+        errors = self.accepted_errors
+        return (
+            float(upper_bound(errors.sum(), errors.size))
+            if errors.size and self.all_labelled
+            else None
+        )
+
+    def at(self, threshold: float) -> Self:
+        return replace(self, ambiguous=self.pmf.max(1) < threshold)
+
     def __len__(self) -> int:
         return len(self.examples)
 
@@ -42,14 +69,16 @@ class Scored(Verdicts):
 def score(classifier: Classifier, chunks: Iterable[Observed]) -> Scored:
     examples: list[Example] = []
     parts: list[dict[str, Any]] = []
+    samples = max(_FEWEST_VOTES, _VOTE_DRAWS // len(classifier.manifest.labels))
+    votes = Options(method="votes", samples=min(samples, classifier.manifest.sampling.samples))
     for chunk in chunks:
         examples += chunk.examples
         others = {
             "digests": chunk.digests,
             "logits": activations(chunk.outputs, classifier.weights).logits.cpu().numpy(),
-            "votes": classifier.judge(chunk.outputs, Options(method="votes")).pmf,
+            "votes": classifier.judge(chunk.outputs, votes).pmf,
         }
         parts.append(vars(classifier.judge(chunk.outputs, Options())) | others)
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    labels = label_numbers(examples, classifier.manifest.labels)
+    labels = classifier.manifest.classes.numbers(examples)
     return Scored(examples=examples, labels=labels, **columns)

@@ -1,4 +1,4 @@
-"""Tune the PMF and set the thresholds, on images that the network never saw.
+"""Set a bundle's thresholds, on images that the network never saw.
 
 The images are split. The first part tunes the scores; the second sets thresholds on scores that
 are by then frozen, which is what makes the stated rates hold.
@@ -6,45 +6,43 @@ are by then frozen, which is what makes the stated rates hold.
 
 import logging
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from demur.bundle import Bundle, Location, check_destination, read_bundle, write_bundle
-from demur.classifier import Classifier, activations
+from demur.classifier import Classifier
 from demur.errors import DataError
+from demur.evaluation.metrics import share
 from demur.evaluation.report import calibration_report
 from demur.evaluation.scoring import Scored, score
 from demur.export.splits import tuning_and_threshold_sets
 from demur.export.targets import (
-    Evidence,
+    check_targets,
     confidence_threshold,
     familiarity_threshold,
     parse_targets,
 )
+from demur.export.tuning import Tuned, as_tuned, tune
 from demur.graph.runner import Runner
 from demur.images.example import Example
-from demur.images.labels import UNLABELLED, label_numbers, some
+from demur.images.labels import UNLABELLED
 from demur.images.sets import Data, open_set
-from demur.independence import marks, related, representatives
-from demur.manifest import Calibration, Sampling, Targets, Thresholds
+from demur.independence import Images, marks, related, representatives
+from demur.manifest import Calibration, OperatingPoint, Targets, Thresholds
 from demur.observation import Digests, Observed, Observer
 from demur.predictor import choose_device
-from demur.uncertainty.covariance import with_bias
 from demur.uncertainty.novelty import p_values
-from demur.uncertainty.predictive import standard_noise
-from demur.uncertainty.tempering import fit_temperature, fit_tempering
-from demur.uncertainty.thresholds import Mask, upper_bound
+from demur.uncertainty.thresholds import Mask
 
 _THRESHOLDS_SHOWN = (0.5, 0.8, 0.9, 0.95, 0.99)
-_TUNING_SAMPLES = 128
-_TUNING_VALUES = 2**25
 _FEWEST_IMAGES = 5
+_SUSPICIOUSLY_UNFAMILIAR = 0.2
+_USES = ("fitting", "tuning")
 
 log = logging.getLogger("demur")
 
@@ -56,36 +54,83 @@ def calibrate_bundle(
     check_destination(Path(out))
     old, chosen_device, examples = read_bundle(bundle), choose_device(device), open_set(data)
     wanted = parse_targets(targets, old.manifest.targets)
-    if targets:
-        raise TypeError(f"Unknown options: {', '.join(targets)}")
-    check_classes(wanted, examples, old.manifest.labels)
     observer = Observer(old.manifest.input, Runner(old.graph, chosen_device.index))
-    observed = observe_unseen(observer, examples, old.arrays["used.fitting"], "Calibrating")
-    # Images that tuned the bundle before can never set thresholds, so they tune it again.
-    tunes = related(observed, old.arrays["used.tuning"])
-    drawn = set(tuning_and_threshold_sets(observed.examples)[0])
-    if tunes.sum() < len(drawn) / 2 and any(example.label is not None for example in drawn):
-        tunes |= [example in drawn for example in observed.examples]
-    calibrator = Calibrator(old, chosen_device, observed.rows(tunes))
-    new, scored = calibrator.finish(observed.rows(~tunes).chunks(), wanted, len(examples))
-    return write_bundle(out, new, partial(calibration_report, scored=scored))
+    return recalibrate(old, observer, examples, wanted, chosen_device, out)
 
 
-def check_classes(targets: Targets, examples: list[Example], names: list[str]) -> None:
-    """Fail before the long part."""
-    label_numbers(examples, names)
-    if unknown := targets.max_miss.keys() - set(names):
-        raise DataError(f"--max-miss names {some(unknown)}, but the classes are {some(names)}.")
+def recalibrate(
+    bundle: Bundle,
+    observer: Observer,
+    examples: list[Example],
+    targets: Targets,
+    device: torch.device,
+    out: Location,
+) -> Bundle:
+    check_targets(targets, bundle.manifest.classes)
+    bundle.manifest.classes.numbers(examples)  # Fail before the long part.
+    observed = Observed.joined(observer.stream(examples, "Calibrating"))
+    fitted, tuned_before = (related(observed, bundle.arrays[f"used.{use}"]) for use in _USES)
+    unseen = _unused(observed, fitted)
+    drawn = set(tuning_and_threshold_sets(observed.rows(unseen).examples)[0])
+    if np.sum(tuned_before & fitted) >= len(drawn) / 2:
+        # These tuned a new head and then trained it. What they showed still stands.
+        tunes = tuned_before & fitted
+        tuned = as_tuned(bundle, observed.rows(tunes), device)
+    else:
+        # Images that tuned the bundle before can never set thresholds, so they tune it again.
+        tunes = tuned_before & unseen
+        if tunes.sum() < len(drawn) / 2 and any(example.label is not None for example in drawn):
+            tunes |= [example in drawn for example in observed.examples]
+        tuned = tune(bundle, observed.rows(tunes), device)
+    held_out = observed.rows(unseen & ~tunes).chunks()
+    return write_with_report(out, *calibrated(tuned, held_out, targets, len(examples), device))
+
+
+def calibrated(
+    tuned: Tuned, chunks: Iterable[Observed], targets: Targets, supplied: int, device: torch.device
+) -> tuple[Bundle, Scored]:
+    """The bundle and its answers. `supplied` is the number of images that the user gave."""
+    manifest, arrays = tuned.draft.manifest, tuned.draft.arrays
+    scored = score(Classifier(manifest, arrays, device), chunks)
+    if manifest.calibration and (strange := scored.unfamiliar.mean()) > _SUSPICIOUSLY_UNFAMILIAR:
+        log.warning(
+            "%.0f%% of these images were unfamiliar; now their kind will pass.", 100 * strange
+        )
+    # Images cannot vouch for a threshold that they chose, or that a user chose by their figures.
+    looked_at = manifest.calibration and related(scored, arrays["used.thresholds"]).any()
+    chosen = targets.choose_gamma or bool(looked_at and targets.gamma is not None)
+    arrays = arrays | {"used.thresholds": marks(scored)}
+    used = np.concatenate([arrays[f"used.{use}"] for use in _USES])
+    scored = scored.rows(_unused(scored, related(scored, used)))
+    scored = scored.rows(representatives(scored))
+
+    rate = familiarity_threshold(targets.false_alarm_rate, len(scored), supplied)
+    arrays["reference"] = np.sort(scored.strangeness)
+    familiarity = p_values(arrays["reference"], scored.strangeness, among_them=True)
+    scored = replace(scored, familiarity=familiarity, unfamiliar=familiarity <= rate)
+    gamma = confidence_threshold(targets, scored, tuned.confidences, manifest.classes, supplied)
+    scored = scored.at(gamma)
+    bound = targets.max_error if chosen else scored.error_bound
+    results = {
+        "thresholds": Thresholds(confidence=gamma, familiarity=rate),
+        "targets": targets,
+        "calibration": _summary(scored, gamma, bound, tuned.softmax_temperature),
+    }
+    return replace(tuned.draft, manifest=manifest.model_copy(update=results), arrays=arrays), scored
+
+
+def write_with_report(out: Location, bundle: Bundle, scored: Scored) -> Bundle:
+    return write_bundle(out, bundle, partial(calibration_report, scored=scored))
 
 
 def observe_unseen(
     observer: Observer, examples: list[Example], fitted: Digests, title: str
 ) -> Observed:
     observed = Observed.joined(observer.stream(examples, title))
-    return observed.rows(_unused(related(observed, fitted)))
+    return observed.rows(_unused(observed, related(observed, fitted)))
 
 
-def _unused(used: Mask) -> Mask:
+def _unused(images: Images, used: Mask) -> Mask:
     if np.sum(~used) < _FEWEST_IMAGES:
         raise DataError(
             "The calibration images are also in --data, or share its groups: give images that "
@@ -94,98 +139,27 @@ def _unused(used: Mask) -> Mask:
             else "There are too few readable calibration images: give at least 20."
         )
     if used.any():
-        log.warning("Left out %d images that, or whose groups, were used before.", used.sum())
+        first = images.examples[int(used.argmax())]
+        example = f"{first.name}, of the group {first.group!r}" if first.group else first.name
+        log.warning(
+            "Left out %d images that the bundle has learnt from, such as %s", used.sum(), example
+        )
     return ~used
 
 
-class Calibrator:
-    """Tunes a draft on creation, if `tuning` has labelled images."""
+def _summary(scored: Scored, gamma: float, bound: float | None, temperature: float) -> Calibration:
+    def operating_point(threshold: float) -> OperatingPoint:
+        answers = scored.at(threshold)
+        error = share(answers.accepted_errors)
+        return OperatingPoint(threshold=threshold, flagged=answers.flagged.mean(), error=error)
 
-    def __init__(
-        self,
-        draft: Bundle,
-        device: torch.device,
-        tuning: Observed,
-        honest_weights: Tensor | None = None,
-    ) -> None:
-        """`honest_weights` stand in for a last layer that was trained on `tuning` too."""
-        self._draft, self._device = draft, device
-        earlier = draft.manifest.calibration
-        self._softmax_temperature = earlier.softmax_temperature if earlier else 1.0
-        self._planning = np.empty(0)
-        self._tune(tuning, honest_weights)
-
-    def _tune(self, tuning: Observed, honest_weights: Tensor | None) -> None:
-        manifest, arrays = self._draft.manifest, self._draft.arrays
-        arrays = arrays | {"used.tuning": np.union1d(arrays["used.tuning"], marks(tuning))}
-        labels = label_numbers(tuning.examples, manifest.labels)
-        rows = [row for row in np.argsort(tuning.digests) if labels[row] != UNLABELLED]
-        if rows:
-            honest = {} if honest_weights is None else {"weights": honest_weights.cpu().numpy()}
-            classifier = Classifier(manifest, arrays | honest, self._device)
-            covariance, classes = classifier.covariance, len(manifest.labels)
-            per_image = covariance.eigenvectors[0].numel() + classes * _TUNING_SAMPLES
-            rows = rows[: _TUNING_VALUES // per_image]
-            images = activations(tuning.rows(rows).outputs, classifier.weights)
-            projected = covariance.project(with_bias(images.features))
-            truth = torch.from_numpy(labels[rows]).to(self._device)
-            noise = standard_noise(classes, _TUNING_SAMPLES, seed=0).to(self._device)
-            tempering = fit_tempering(
-                images.logits, lambda prior: covariance.logit_root(projected, prior), truth, noise
-            )
-            manifest = manifest.model_copy(update={"sampling": Sampling(**asdict(tempering))})
-            self._softmax_temperature = fit_temperature(images.logits, truth)
-            tuned = Classifier(manifest, arrays | honest, self._device)
-            self._planning = score(tuned, [tuning]).pmf.max(1)
-        self._draft = replace(self._draft, manifest=manifest, arrays=arrays)
-
-    def finish(
-        self, chunks: Iterable[Observed], targets: Targets, supplied: int
-    ) -> tuple[Bundle, Scored]:
-        """The bundle and its answers. `supplied` is the number of images that the user gave."""
-        manifest, arrays = self._draft.manifest, self._draft.arrays
-        classifier = Classifier(manifest, arrays, self._device)
-        scored = score(classifier, chunks)
-        arrays = arrays | {"used.thresholds": marks(scored)}
-        used = np.union1d(arrays["used.fitting"], arrays["used.tuning"])
-        scored = scored.rows(_unused(related(scored, used)))
-        scored = scored.rows(representatives(scored))
-        rate = familiarity_threshold(targets.false_alarm_rate, len(scored), supplied)
-        reference = np.sort(scored.strangeness)
-        familiarity = p_values(reference, scored.strangeness, among_them=True)
-        evidence = Evidence(
-            scored.pmf.max(1), scored.pmf.argmax(1), scored.labels, familiarity <= rate
-        )
-        gamma = confidence_threshold(targets, evidence, self._planning, manifest.labels, supplied)
-        results = {
-            "thresholds": Thresholds(confidence=gamma, familiarity=rate),
-            "targets": targets,
-            "calibration": self._summary(evidence, targets, gamma),
-        }
-        bundle = replace(
-            self._draft,
-            manifest=manifest.model_copy(update=results),
-            arrays=arrays | {"reference": reference},
-        )
-        ambiguous, unfamiliar = evidence.confidence < gamma, evidence.unfamiliar
-        return bundle, replace(
-            scored, familiarity=familiarity, ambiguous=ambiguous, unfamiliar=unfamiliar
-        )
-
-    def _summary(self, evidence: Evidence, targets: Targets, gamma: float) -> Calibration:
-        labelled, wrong = evidence.labels != UNLABELLED, evidence.accepted_errors(gamma)
-        bound = targets.max_error
-        # A threshold that these images chose cannot also be vouched for by them.
-        if not (bound or targets.max_miss or targets.max_flagged) and wrong.size:
-            bound = float(upper_bound(wrong.sum(), wrong.size))
-        right = (evidence.predicted == evidence.labels)[labelled]
-        return Calibration(
-            images=len(labelled),
-            labelled=right.size,
-            accuracy=float(right.mean()) if right.size else None,
-            error_bound=bound,
-            operating_points=list(
-                map(evidence.operating_point, sorted({gamma, *_THRESHOLDS_SHOWN}))
-            ),
-            softmax_temperature=self._softmax_temperature,
-        )
+    labelled = scored.labels != UNLABELLED
+    return Calibration(
+        images=len(scored),
+        labelled=int(labelled.sum()),
+        grouped=any(example.group for example in scored.examples),
+        accuracy=share(~scored.wrong[labelled]),
+        error_bound=bound,
+        operating_points=list(map(operating_point, sorted({gamma, *_THRESHOLDS_SHOWN}))),
+        softmax_temperature=temperature,
+    )

@@ -1,72 +1,101 @@
-"""Fit the covariance and the novelty score. Only a new head needs labels."""
+"""Fit the covariance, the novelty score and a new head. Only the last needs labels."""
 
 import random
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from demur.bundle import Arrays
-from demur.classifier import COVARIANCES, activations, to_arrays
+from demur.classifier import activations
 from demur.errors import ModelError
+from demur.export.extractor import Extractor
 from demur.images.example import Example
+from demur.images.labels import UNLABELLED, Classes
 from demur.independence import marks
-from demur.manifest import CovarianceForm
-from demur.observation import Digests, Observed, Observer
-from demur.uncertainty.covariance import with_bias
+from demur.manifest import CovarianceForm, Fitting
+from demur.observation import Observed, Observer
+from demur.packing import covariance_kinds, from_arrays, to_arrays, weight_names
+from demur.uncertainty.covariance import Statistics
 from demur.uncertainty.novelty import Novelty
+from demur.uncertainty.optimisation import fit_linear_head
+from demur.uncertainty.posterior import statistics
+from demur.uncertainty.predictive import MOST_CLASSES_SAMPLED
 
-_NOVELTY_IMAGES = 5000
+_NOVELTY_VALUES, _FEWEST_NOVELTY_IMAGES, _MOST_NOVELTY_IMAGES = 2**22, 2000, 5000
 _ALTERED_IMAGES, _ALTERED_TUNING_IMAGES = 1000, 300
-_MAX_COVARIANCE_VALUES = 2**26
+_QUICK_BLOCK_VALUES, _MAX_VALUES = 2**22, 2**26
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """What one pass over the fitting images leaves."""
-
-    images: int
-    marks: Digests
-    covariances: Arrays
-    sample: Observed
-    """Some of the images, in random order."""
-
-
-def check_size(classes: int, width: int, form: CovarianceForm) -> None:
-    values = (classes * width) ** 2 if form == "full" else classes * width**2
-    if values > _MAX_COVARIANCE_VALUES:
-        remedy = "Leave out --covariance full" if form == "full" else "Fit fewer with --new-head"
+def plan_fitting(extractor: Extractor, classes: int, form: CovarianceForm | None) -> Fitting:
+    """Blocks while they are quick to use, and the Kronecker form beyond."""
+    width, layers = extractor.width + 1, max(1, len(extractor.weights))
+    sizes = {"blocks": classes * width**2, "full": (classes * width) ** 2, "kronecker": 0}
+    form = form or ("blocks" if sizes["blocks"] <= _QUICK_BLOCK_VALUES else "kronecker")
+    if sizes[form] > _MAX_VALUES:
         raise ModelError(
-            f"With {classes:,} classes and {width - 1:,} features, the covariance would take "
-            f"{values * 8 / 1e9:.1f} GB. {remedy}."
+            f"With {classes:,} classes and {width - 1:,} features, --covariance {form} would "
+            f"take {sizes[form] * 8 / 1e9:.1f} GB: leave the option out."
         )
+    if (layers > 1 or form == "full") and classes > MOST_CLASSES_SAMPLED:
+        raise ModelError(
+            f"--layers and --covariance full couple the logits, which is too slow beyond "
+            f"{MOST_CLASSES_SAMPLED} classes: leave them out."
+        )
+    return Fitting(covariance=form, layers=layers, images=0)
 
 
-def fit_covariance(
-    chunks: Iterable[Observed], examples: list[Example], weights: Tensor, form: CovarianceForm
-) -> Fitted:
-    """`chunks` are the `examples`, observed. Memory does not grow with their number."""
-    drawn = random.Random(0).sample(examples, min(len(examples), _NOVELTY_IMAGES))
-    places = {example: place for place, example in enumerate(drawn)}
-    # `method=votes` needs the blocks of eq. 17, whatever the default method uses.
-    curvatures = dict.fromkeys(("blocks", form), weights.new_zeros(()).double())
-    images, used, kept = 0, [], []
-    for chunk in chunks:
-        seen = activations(chunk.outputs, weights)
-        phi, probabilities = with_bias(seen.features).double(), seen.logits.double().softmax(1)
-        for name in curvatures:
-            curvatures[name] = curvatures[name] + COVARIANCES[name].curvature(phi, probabilities)
-        images += len(chunk)
-        used.append(marks(chunk))
-        kept.append(chunk.rows([example in places for example in chunk.examples]))
-    arrays: Arrays = {}
-    for name, curvature in curvatures.items():
-        arrays.update(to_arrays(name, COVARIANCES[name].from_curvature(curvature)))
-    sample = Observed.joined(kept)
-    order = np.argsort([places[example] for example in sample.examples])
-    return Fitted(images, np.unique(np.concatenate(used)), arrays, sample.rows(order))
+class Curvature:
+    """The running statistics of every covariance in a bundle, starting from those in `arrays`."""
+
+    def __init__(self, fitting: Fitting, arrays: Arrays, device: torch.device) -> None:
+        self.fitting = fitting
+        self._kinds = covariance_kinds(fitting)
+        self._weights = [
+            from_arrays(Tensor, n, arrays, device) for n in weight_names(fitting.layers)
+        ]
+        self._marks = [arrays["used.fitting"]]
+        self._totals: list[Statistics] = [
+            from_arrays(kind, name, arrays, device, torch.float64).statistics_so_far()
+            for name, kind in self._kinds.items()
+            if fitting.images
+        ]
+
+    def add(self, chunk: Observed) -> None:
+        images = activations(chunk.outputs, self._weights[0])
+        found = statistics(images, self._weights, self.fitting.forms)
+        for total, more in zip(self._totals, found, strict=False):
+            torch._foreach_add_(total, more)
+        self._totals = self._totals or found
+        self._marks.append(marks(chunk))
+        self.fitting = self.fitting.model_copy(update={"images": self.fitting.images + len(chunk)})
+
+    def arrays(self) -> Arrays:
+        arrays = {"used.fitting": np.unique(np.concatenate(self._marks))}
+        for (name, kind), total in zip(self._kinds.items(), self._totals, strict=True):
+            arrays |= to_arrays(name, kind.from_statistics(total))
+        return arrays
+
+
+class Sampler:
+    """Keeps a random sample of a stream of images, so that memory does not grow with the set."""
+
+    def __init__(self, examples: list[Example], extractor: Extractor) -> None:
+        room = _NOVELTY_VALUES // (extractor.width + sum(extractor.hidden_widths))
+        size = min(len(examples), _MOST_NOVELTY_IMAGES, max(_FEWEST_NOVELTY_IMAGES, room))
+        self._places = {e: place for place, e in enumerate(random.Random(0).sample(examples, size))}
+        self._kept: list[Observed] = []
+
+    def watching(self, chunks: Iterable[Observed]) -> Iterator[Observed]:
+        for chunk in chunks:
+            self._kept.append(chunk.rows([example in self._places for example in chunk.examples]))
+            yield chunk
+
+    def take(self) -> Observed:
+        """The sample, in random order."""
+        sample, self._kept = Observed.joined(self._kept), []
+        return sample.rows(np.argsort([self._places[example] for example in sample.examples]))
 
 
 @torch.inference_mode()
@@ -77,12 +106,18 @@ def fit_novelty(
     tuning = tuning.rows(np.argsort(tuning.digests))  # As good as shuffled.
     firsts = sample.rows(slice(_ALTERED_IMAGES)), tuning.rows(slice(_ALTERED_TUNING_IMAGES))
     copies = observer.altered(Observed.joined(firsts), "Altered copies")
-    copied = set(copies.examples)
-    in_sample = np.array([example in copied for example in sample.examples])
-    sample = sample.rows(np.argsort(~in_sample, kind="stable"))
-    sample_copies = copies.rows(slice(in_sample.sum()))
-    unseen = Observed.joined([tuning, copies.rows(slice(in_sample.sum(), None))])
-    seen, altered, held_out = (
-        activations(part.outputs, weights) for part in (sample, sample_copies, unseen)
+    places = {example: row for row, example in enumerate(sample.examples)}
+    originals = [places[example] for example in copies.examples if example in places]
+    unseen = Observed.joined([tuning, copies.rows(slice(len(originals), None))])
+    parts = sample, sample.rows(originals), copies.rows(slice(len(originals))), unseen
+    seen, before, after, held_out = (activations(part.outputs, weights) for part in parts)
+    return Novelty.fit(seen, (before, after), held_out, widths)
+
+
+def fit_head(chunks: list[Observed], width: int, classes: Classes, device: torch.device) -> Tensor:
+    features = np.concatenate([chunk.outputs[1][:, -width:] for chunk in chunks])
+    labels = classes.numbers([example for chunk in chunks for example in chunk.examples])
+    known, truth = (
+        torch.from_numpy(x[labels != UNLABELLED]).to(device) for x in (features, labels)
     )
-    return Novelty.fit(seen, altered, held_out, widths)
+    return fit_linear_head(known, truth, len(classes.names))

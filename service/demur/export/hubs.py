@@ -1,4 +1,4 @@
-"""Networks from timm and Hugging Face, with their own class names and preprocessing."""
+"""Networks from timm, torchvision and Hugging Face, with their names and preprocessing."""
 
 from importlib import import_module
 from pathlib import Path
@@ -9,12 +9,21 @@ from PIL import Image
 from torch import Tensor, nn
 
 from demur.errors import ModelError
+from demur.images.labels import Classes
 
 Published = tuple[nn.Module, dict[str, Any], list[str] | None]
 """The network, the fields of its `Preprocessing`, and its class names if it has any."""
 
 
-def from_timm(name: str) -> Published:
+IMAGENET_CLASSES = 1000
+
+
+def imagenet() -> Classes:
+    info = _library("timm").data.ImageNetInfo()
+    return Classes(info.label_descriptions(), info.label_names())
+
+
+def _from_timm(name: str, pretrained: bool) -> Published:
     timm = _library("timm")
     reference = name
     if Path(name).is_dir():
@@ -22,7 +31,7 @@ def from_timm(name: str) -> Published:
     elif "/" in name:
         reference = f"hf-hub:{name}"
     try:
-        network = timm.create_model(reference, pretrained=True)
+        network = timm.create_model(reference, pretrained=pretrained)
     except Exception as error:
         raise ModelError(f"timm cannot load {name!r}: {error}") from None
     config = timm.data.resolve_model_data_config(network)
@@ -43,7 +52,26 @@ def from_timm(name: str) -> Published:
     return network, preprocessing, names
 
 
-def from_hugging_face(name: str) -> Published:
+def _from_torchvision(name: str, pretrained: bool) -> Published:
+    models = _library("torchvision").models
+    try:
+        published = models.get_model_weights(name).DEFAULT
+        network = models.get_model(name, weights=published if pretrained else None)
+    except Exception as error:
+        raise ModelError(f"torchvision cannot load {name!r}: {error}") from None
+    transform = published.transforms()
+    preprocessing = {
+        "size": transform.crop_size[0],
+        "fit": "crop",
+        "resize": transform.resize_size[0],
+        "interpolation": transform.interpolation.value,
+        "mean": transform.mean,
+        "std": transform.std,
+    }
+    return network, preprocessing, list(published.meta["categories"])
+
+
+def _from_hugging_face(name: str, _: bool) -> Published:
     transformers = _library("transformers")
     try:
         config = transformers.AutoConfig.from_pretrained(name)
@@ -77,6 +105,7 @@ def _processing(config: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "interpolation": Image.Resampling(config["resample"]).name.lower(),
         "scale": config["rescale_factor"] if config.get("do_rescale") else 1.0,
+        "crop_rounds_down": True,
         "colour": "bgr" if config.get("do_flip_channel_order") else "rgb",
     }
     if config.get("do_normalize"):
@@ -96,8 +125,12 @@ def _processing(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+HUBS = {"timm": _from_timm, "torchvision": _from_torchvision, "hf": _from_hugging_face}
+
+
 def _library(name: str) -> ModuleType:
     try:
         return import_module(name)
     except ImportError as error:
-        raise ModelError(f"This model needs {error.name}: pip install {name} torchvision") from None
+        wanted = " ".join(dict.fromkeys([name, "torchvision"]))
+        raise ModelError(f"This needs the package {error.name}: pip install {wanted}") from None

@@ -1,33 +1,32 @@
 """From a trained network and its images to a bundle."""
 
 from collections.abc import Iterable
-from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from demur.bundle import Bundle, Location, check_destination, write_bundle
-from demur.classifier import activations, to_arrays
-from demur.errors import DataError
-from demur.evaluation.report import calibration_report
+from demur.bundle import Arrays, Bundle, Location, check_destination
+from demur.errors import DataError, ModelError
 from demur.evaluation.scoring import Scored
-from demur.export.calibration import Calibrator, check_classes, observe_unseen
+from demur.export.calibration import calibrated, observe_unseen, write_with_report
+from demur.export.classes import new_classes, trained_classes
 from demur.export.extractor import Extractor, make_extractor
-from demur.export.fitting import check_size, fit_covariance, fit_novelty
+from demur.export.feeding import PREPROCESSING_OPTIONS
+from demur.export.fitting import Curvature, Sampler, fit_head, fit_novelty, plan_fitting
 from demur.export.sources import Model, open_model
 from demur.export.splits import Sets, choose_sets
-from demur.export.targets import parse_targets
+from demur.export.targets import check_targets, parse_targets
+from demur.export.tuning import tune
 from demur.graph.runner import Runner
-from demur.images.labels import UNLABELLED, Names, label_numbers, possible_names, read_names
+from demur.images.labels import Classes, Names, read_names
 from demur.images.sets import Data
-from demur.manifest import CovarianceForm, Fitting, Manifest, Targets
+from demur.manifest import CovarianceForm, Manifest, Targets
 from demur.observation import Observed, Observer
+from demur.packing import to_arrays, weight_names
 from demur.predictor import choose_device
-from demur.uncertainty.optimisation import fit_linear_head
 
 
 def export_bundle(
@@ -40,7 +39,9 @@ def export_bundle(
     new_head: bool = False,
     weights: str | PathLike[str] | None = None,
     labels: Names | None = None,
-    covariance: CovarianceForm = "blocks",
+    layers: int = 1,
+    covariance: CovarianceForm | None = None,
+    expect_accuracy: float | None = None,
     device: str = "auto",
     **options: Any,
 ) -> Bundle:
@@ -49,84 +50,81 @@ def export_bundle(
     `options` are `size`, and the fields of `Preprocessing` and of `Targets`.
     """
     check_destination(Path(out))
+    preprocessing = {name: options.pop(name) for name in PREPROCESSING_OPTIONS & options.keys()}
     targets, chosen_device = parse_targets(options), choose_device(device)
+    if covariance not in (None, *get_args(CovarianceForm)):
+        raise ModelError(f"--covariance is one of {get_args(CovarianceForm)}, not {covariance!r}.")
+    if layers < 1 or (new_head and layers > 1):
+        raise ModelError("--layers must be at least 1, and just 1 with --new-head.")
     sets = choose_sets(data, calibration, unseen or (new_head and calibration is None))
+    if expect_accuracy and not (expect_accuracy <= 1 and sets.labels):
+        raise DataError("--expect-accuracy is a share, such as 0.9 or 90%, and needs labels.")
+    given = None if labels is None else read_names(labels)
     source = open_model(model, weights)
-    extractor = make_extractor(source, sets.fitting, options, new_head)
-    names = read_names(labels) if labels is not None else None if new_head else source.names
+    extractor = make_extractor(source, sets.fitting, preprocessing, 0 if new_head else layers)
+    if new_head:
+        classes = new_classes(sets, given)
+    else:
+        # A network's own names no longer apply once fine-tuning has changed its classes.
+        own = source.names if len(source.names or ()) == len(extractor.weights[0]) else None
+        classes = trained_classes(extractor, sets, given or own, expect_accuracy is None)
+    del source  # A large network would otherwise stay in memory twice.
     observer = Observer(extractor.preprocessing, Runner(extractor.graph, chosen_device.index))
     bundle, scored = fit_bundle(
-        extractor, observer, sets, chosen_device, names, covariance, targets
+        extractor, observer, sets, classes, covariance, targets, chosen_device
     )
-    return write_bundle(out, bundle, partial(calibration_report, scored=scored))
+    accuracy = bundle.manifest.calibration and bundle.manifest.calibration.accuracy
+    if expect_accuracy and (accuracy or 0) < expect_accuracy:
+        raise ModelError(
+            f"The network is right on {accuracy or 0:.1%} of the calibration images, below "
+            f"--expect-accuracy {expect_accuracy:g}. Check the preprocessing and the class order."
+        )
+    return write_with_report(out, bundle, scored)
 
 
 def fit_bundle(
     extractor: Extractor,
     observer: Observer,
     sets: Sets,
-    device: torch.device,
-    names: list[str] | None,
-    form: CovarianceForm,
+    classes: Classes,
+    form: CovarianceForm | None,
     targets: Targets,
+    device: torch.device,
 ) -> tuple[Bundle, Scored]:
     """The bundle, and its answers on the images that set its thresholds."""
-    candidates = _possible_names(extractor, sets, names)
-    check_classes(targets, sets.fitting + sets.tuning + sets.thresholds, candidates[0])
-    check_size(len(candidates[0]), extractor.width + 1, form)
-    chunks: Iterable[Observed] = observer.stream(sets.fitting, "Fitting")
-    if extractor.weights is None:
+    check_targets(targets, classes)
+    fitting = plan_fitting(extractor, len(classes.names), form)
+    sampler = Sampler(sets.fitting, extractor)
+    chunks: Iterable[Observed] = sampler.watching(observer.stream(sets.fitting, "Fitting"))
+    weights = [torch.from_numpy(matrix).to(device) for matrix in extractor.weights]
+    if not extractor.weights:
         chunks = list(chunks)
-        weights = _new_head(chunks, extractor.width, candidates[0], device)
-    else:
-        weights = torch.from_numpy(extractor.weights).to(device)
-    fitted = fit_covariance(chunks, sets.fitting, weights, form)
-    tuning = observe_unseen(observer, sets.tuning, fitted.marks, "Tuning")
-    predicted = activations(tuning.outputs, weights).logits.argmax(1).cpu().numpy()
-    names = max(
-        candidates, key=lambda names: np.sum(label_numbers(tuning.examples, names) == predicted)
+        weights = [fit_head(chunks, extractor.width, classes, device)]
+    arrays: Arrays = {"reference": np.empty(0)} | dict.fromkeys(
+        ("used.fitting", "used.tuning"), np.empty(0, np.uint32)
     )
-    novelty = fit_novelty(fitted.sample, tuning, observer, weights, extractor.hidden_widths)
-    # Labelled photos are dear, so a new head learns from the tuning images too once they have
-    # shown how sure such a head may be.
-    final = weights
-    if extractor.weights is None:
-        final = _new_head([*chunks, tuning], extractor.width, names, device)
-    arrays = {
-        **dict(to_arrays("weights", final)),
-        **fitted.covariances,
-        **dict(to_arrays("novelty", novelty)),
-        "reference": np.empty(0),
-        "used.fitting": fitted.marks
-        if final is weights
-        else np.union1d(fitted.marks, tuning.digests),
-        "used.tuning": np.empty(0, np.uint32),
-    }
+    for name, matrix in zip(weight_names(fitting.layers), weights, strict=True):
+        arrays |= to_arrays(name, matrix)
+    curvature = Curvature(fitting, arrays, device)
+    for chunk in chunks:
+        curvature.add(chunk)
+    arrays |= curvature.arrays()
+
+    tuning = observe_unseen(observer, sets.tuning, arrays["used.fitting"], "Tuning")
+    novelty = fit_novelty(sampler.take(), tuning, observer, weights[0], extractor.hidden_widths)
     manifest = Manifest(
-        labels=names,
+        labels=list(classes.names),
+        synsets=list(classes.synsets),
         input=extractor.preprocessing,
-        fitting=Fitting(covariance=form, images=fitted.images),
+        fitting=curvature.fitting,
     )
-    calibrator = Calibrator(Bundle("", manifest, extractor.graph, arrays), device, tuning, weights)
-    return calibrator.finish(observer.stream(sets.thresholds, "Thresholds"), targets, sets.supplied)
-
-
-def _possible_names(extractor: Extractor, sets: Sets, given: list[str] | None) -> list[list[str]]:
-    examples = sets.fitting + sets.tuning + sets.thresholds
-    found = {example.label for example in examples if example.label is not None}
-    if extractor.weights is not None:
-        return possible_names(found, len(extractor.weights), given)
-    names = given or possible_names(found, len(found), None)[0]
-    missing = set(range(len(names))) - set(label_numbers(sets.fitting, names))
-    if len(names) < 2:
-        raise DataError("--new-head needs labelled images of at least two classes.")
-    if missing:
-        raise DataError(f"--new-head has too few images of {names[min(missing)]!r} to learn it.")
-    return [names]
-
-
-def _new_head(chunks: list[Observed], width: int, names: list[str], device: torch.device) -> Tensor:
-    features = np.concatenate([chunk.outputs[-1][:, -width:] for chunk in chunks])
-    labels = label_numbers([example for chunk in chunks for example in chunk.examples], names)
-    known = (torch.from_numpy(x[labels != UNLABELLED]).to(device) for x in (features, labels))
-    return fit_linear_head(next(known), next(known), len(names))
+    draft = Bundle("", manifest, extractor.graph, arrays | to_arrays("novelty", novelty))
+    tuned = tune(draft, tuning, device)
+    if not extractor.weights:
+        # Labelled photos are dear, so a new head learns from the tuning images too, now that they
+        # have shown how sure such a head may be.
+        final = fit_head([*chunks, tuning], extractor.width, classes, device)
+        used = np.union1d(arrays["used.fitting"], tuning.digests)
+        tuned.draft.arrays.update(to_arrays("weights", final) | {"used.fitting": used})
+    held_out = observer.stream(sets.thresholds, "Thresholds")
+    return calibrated(tuned, held_out, targets, sets.supplied, device)

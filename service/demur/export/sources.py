@@ -1,8 +1,10 @@
 """Open a network in whichever form it is kept."""
 
+import ast
 import importlib
-import pickle
 import sys
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -11,12 +13,16 @@ from typing import Any
 import onnx
 import torch
 from google.protobuf.message import DecodeError
+from onnx import version_converter
 from torch import nn
 
 from demur.errors import ModelError
-from demur.export.hubs import from_hugging_face, from_timm
+from demur.export.checkpoints import load_weights, pickled_classes
+from demur.export.hubs import HUBS
 
-_HUBS = {"timm": from_timm, "hf": from_hugging_face}
+_OLDEST_OPSET = 7  # That onnxruntime runs.
+_NAME_KEYS = ("names", "labels", "classes", "class_names", "id2label")
+_SIZE_KEYS = ("imgsz", "image_size", "size")
 
 Model = str | PathLike[str] | nn.Module
 Network = onnx.ModelProto | torch.export.ExportedProgram | nn.Module
@@ -31,68 +37,104 @@ class Source:
 
 
 def open_model(model: Model, weights: str | PathLike[str] | None = None) -> Source:
-    if isinstance(model, nn.Module):
-        source = Source(model)
-    else:
-        hub, _, name = str(model).partition(":")
-        source = Source(*_HUBS[hub](name)) if hub in _HUBS else Source(_open(str(model)))
+    source = Source(model) if isinstance(model, nn.Module) else _open(str(model), weights is None)
     if weights is not None:
         if not isinstance(source.network, nn.Module):
             raise ModelError(f"{model} holds its own weights: leave out --weights.")
-        _load_weights(source.network, Path(weights))
+        load_weights(source.network, Path(weights))
     return source
 
 
-def _open(model: str) -> Network:
-    path = Path(model)
-    if ":" in model and not path.exists():
-        return _call(model)
+def _open(model: str, pretrained: bool) -> Source:
+    path, (hub, colon, name) = Path(model), model.partition(":")
+    if colon and hub in HUBS:
+        return Source(*HUBS[hub](name, pretrained))
+    if colon and not path.exists():
+        return Source(_call(model))
     if not path.exists():
         raise ModelError(f"The model {model} does not exist.")
     if path.suffix.lower() == ".onnx":
-        try:
-            return onnx.load(path)
-        except (OSError, DecodeError, onnx.checker.ValidationError) as error:
-            raise ModelError(f"{path} is not a readable ONNX file: {error}") from None
+        return _open_onnx(path)
     if path.suffix.lower() == ".pt2":
         try:
-            return torch.export.load(path)
+            with warnings.catch_warnings(action="ignore"):
+                return Source(torch.export.load(path))
         except Exception as error:
             raise ModelError(f"{path} was not written by torch.export.save: {error}") from None
-    raise ModelError(
-        f"{model} is neither an .onnx nor a .pt2 file. For PyTorch weights, name the code that "
-        f"builds the network: demur export module:callable --weights {model}"
+    raise ModelError(_way_out(path))
+
+
+def _way_out(path: Path) -> str:
+    if path.is_dir():
+        return f"{path} is a folder: name the library that saved it, as in hf:{path} or timm:{path}"
+    if path.suffix.lower() in (".keras", ".h5"):
+        target = str(path.with_suffix(".onnx"))
+        return (
+            f'Convert the Keras model to ONNX first: python -c "import keras; '
+            f"keras.saving.load_model({str(path)!r}).export({target!r}, format='onnx')\""
+        )
+    if any(name.startswith("ultralytics.") for name in pickled_classes(path)):
+        return f"Convert the YOLO model to ONNX first: yolo export model={path} format=onnx"
+    return (
+        f"{path} is neither an .onnx nor a .pt2 file. For PyTorch weights, name the network: "
+        f"demur export timm:NAME, torchvision:NAME or module:callable --weights {path}"
     )
+
+
+def _open_onnx(path: Path) -> Source:
+    try:
+        network = onnx.load(path)
+    except (OSError, DecodeError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"{path} is not a readable ONNX file: {error}") from None
+    try:
+        opsets = [
+            opset.version for opset in network.opset_import if opset.domain in ("", "ai.onnx")
+        ]
+        if min(opsets, default=_OLDEST_OPSET) < _OLDEST_OPSET:
+            network = version_converter.convert_version(network, _OLDEST_OPSET)
+    except RuntimeError as error:
+        raise ModelError(
+            f"{path} is too old to upgrade: export it with opset 17. {error}"
+        ) from None
+    metadata = {entry.key: _literal(entry.value) for entry in network.metadata_props}
+    names = next((metadata[key] for key in _NAME_KEYS if key in metadata), None)
+    if isinstance(names, dict):
+        names = (
+            [names[key] for key in sorted(names, key=int)]
+            if all(str(k).isdecimal() for k in names)
+            else None
+        )
+    preprocessing = {}
+    match next((metadata[key] for key in _SIZE_KEYS if key in metadata), None):
+        case int() | [int(), int()] as size:
+            preprocessing["size"] = size
+    if metadata.get("author") == "Ultralytics":
+        preprocessing |= {"fit": "crop", "scale": 1 / 255}
+    return Source(
+        network, preprocessing, list(map(str, names)) if isinstance(names, list) else None
+    )
+
+
+def _literal(text: str) -> Any:
+    """Exporters write lists and dicts into metadata as Python or JSON."""
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text
 
 
 def _call(reference: str) -> nn.Module:
     """Build a network from `module:callable`, looking in the working folder first."""
     module, _, name = reference.rpartition(":")
-    sys.path.insert(0, working_folder := str(Path.cwd()))
+    file = Path(module)
+    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), module)
+    sys.path.insert(0, first := str(folder.resolve()))
     try:
-        factory = getattr(
-            importlib.import_module(module.removesuffix(".py").replace("/", ".")), name
-        )
+        factory = getattr(importlib.import_module(module), name)
         network = factory if isinstance(factory, nn.Module) else factory()
     except Exception as error:
         raise ModelError(f"Cannot build {reference}: {type(error).__name__}: {error}") from None
     finally:
-        sys.path.remove(working_folder)
+        sys.path.remove(first)
     if not isinstance(network, nn.Module):
         raise ModelError(f"{reference} gave a {type(network).__name__}, not a torch.nn.Module.")
     return network
-
-
-def _load_weights(network: nn.Module, path: Path) -> None:
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
-        raise ModelError(
-            f"{path} is not a file of weights alone: save torch.save(model.state_dict(), path)."
-        ) from None
-    try:
-        network.load_state_dict(state)
-    except (RuntimeError, TypeError) as error:
-        raise ModelError(f"The weights in {path} do not fit the network. {error}") from None

@@ -23,16 +23,30 @@ class Sets:
     supplied: int
     """The size of the set that the user would have to enlarge to calibrate on more."""
 
+    @property
+    def labels(self) -> set[str]:
+        return {
+            e.label for e in self.fitting + self.tuning + self.thresholds if e.label is not None
+        }
+
+
+def validation_beside(data: Data, calibration: Data | None) -> tuple[Data, Data | None]:
+    """Where `data` is train/ or holds it, a val/ beside that calibrates unless other data does."""
+    if isinstance(data, list):
+        return data, calibration
+    folder = Path(data)
+    if (folder / "train").is_dir() and _validation(folder):
+        folder /= "train"
+    if calibration is None and folder.absolute().name == "train":
+        calibration = _validation(folder.absolute().parent)
+    return folder, calibration
+
 
 def choose_sets(data: Data, calibration: Data | None, unseen: bool) -> Sets:
     if calibration is not None and unseen:
         raise DataError("Give either --calibration or --unseen, not both.")
-    training = data if isinstance(data, list) else Path(data)
-    if isinstance(training, Path) and (training / "train").is_dir() and _validation(training):
-        training /= "train"
-    if calibration is None and isinstance(training, Path) and training.resolve().name == "train":
-        calibration = _validation(training.resolve().parent)
-    examples = open_set(training)
+    data, calibration = validation_beside(data, calibration)
+    examples = open_set(data)
     if calibration is not None:
         held_out = open_set(calibration)
         return Sets(examples, *tuning_and_threshold_sets(held_out), len(held_out))

@@ -4,48 +4,25 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from demur.errors import DataError, DemurError
-from demur.images.labels import UNLABELLED
-from demur.manifest import DEFAULT_FALSE_ALARM_RATE, PAPER_THRESHOLD, OperatingPoint, Targets
+from demur.evaluation.scoring import Scored
+from demur.images.labels import Classes, some
+from demur.manifest import DEFAULT_FALSE_ALARM_RATE, PAPER_THRESHOLD, Targets
 from demur.uncertainty import thresholds
-from demur.uncertainty.thresholds import GRID, Floats, Mask, TooFewImagesError
+from demur.uncertainty.thresholds import GRID, Floats, TooFewImagesError
 
 log = logging.getLogger("demur")
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """The answers on the independent images that set the thresholds."""
-
-    confidence: Floats
-    predicted: NDArray[np.intp]
-    labels: NDArray[np.intp]
-    unfamiliar: Mask
-
-    def accepted_errors(self, threshold: float) -> Mask:
-        """Whether each accepted, labelled answer is wrong."""
-        counted = (self.confidence >= threshold) & ~self.unfamiliar & (self.labels != UNLABELLED)
-        return np.asarray(self.predicted[counted] != self.labels[counted])
-
-    def operating_point(self, threshold: float) -> OperatingPoint:
-        wrong = self.accepted_errors(threshold)
-        return OperatingPoint(
-            threshold=threshold,
-            flagged=float(np.mean((self.confidence < threshold) | self.unfamiliar)),
-            error=float(wrong.mean()) if wrong.size else None,
-        )
-
-
-def parse_targets(options: dict[str, Any], earlier: Targets | None = None) -> Targets:
-    """Take the targets out of `options`. What sets a threshold that they leave alone is kept."""
-    given = {name: options.pop(name) for name in Targets.model_fields if name in options}
+def parse_targets(given: dict[str, Any], earlier: Targets | None = None) -> Targets:
+    """Earlier targets are kept for a threshold that `given` leaves alone."""
+    if unknown := given.keys() - Targets.model_fields.keys():
+        raise DemurError(f"There is no option {some(unknown)}.")
     if earlier:
         kept = {"false_alarm_rate"} if given.keys() - {"false_alarm_rate"} else None
         given = earlier.model_dump(include=kept) | given
@@ -57,9 +34,24 @@ def parse_targets(options: dict[str, Any], earlier: Targets | None = None) -> Ta
         raise DemurError(
             f"--{option} is a share between 0 and 1, such as 0.01 or 1%, not {fault['input']}."
         ) from None
-    if targets.gamma is not None and (targets.max_error or targets.max_miss or targets.max_flagged):
+    if targets.gamma is not None and targets.choose_gamma:
         raise DemurError("--gamma fixes the threshold that the --max options choose: give one.")
+    if earlier and earlier.choose_gamma and kept:
+        dropped = earlier.model_dump(
+            exclude_defaults=True, exclude=kept | set(targets.model_fields_set)
+        )
+        if dropped:
+            log.warning("The new bundle no longer promises %s.", dropped)
     return targets
+
+
+def check_targets(targets: Targets, classes: Classes) -> None:
+    try:
+        classes.indices(set(targets.max_miss))
+    except DataError:
+        raise DataError(
+            f"--max-miss names {some(targets.max_miss)}, but the classes are {some(classes.names)}."
+        ) from None
 
 
 def familiarity_threshold(requested: float | None, independent: int, supplied: int) -> float:
@@ -79,43 +71,44 @@ def familiarity_threshold(requested: float | None, independent: int, supplied: i
 
 
 def confidence_threshold(
-    targets: Targets, evidence: Evidence, planning: Floats, names: list[str], supplied: int
+    targets: Targets, scored: Scored, planning: Floats, classes: Classes, supplied: int
 ) -> float:
     """The most lenient that bounds the errors or, with only a budget, the strictest within it."""
-    if not (targets.max_error or targets.max_miss or targets.max_flagged):
+    if not targets.choose_gamma:
         return PAPER_THRESHOLD if targets.gamma is None else targets.gamma
-    labelled, wrong = evidence.labels != UNLABELLED, evidence.predicted != evidence.labels
-    if (targets.max_error or targets.max_miss) and not (labelled.any() and planning.size):
+    confidence, wrong = scored.pmf.max(1), scored.wrong
+    if targets.bound_errors and not (scored.all_labelled and planning.size):
         raise DataError(
-            "--max-error and --max-miss need labelled calibration images. To do without them, "
-            "fix the threshold with --gamma."
+            "The bundle's error rates (--max-error, --max-miss) need a label on every calibration "
+            "image, since hard images are the ones that go unlabelled. Label them all, or give up "
+            "those rates by fixing the threshold with --gamma."
         )
     safe = np.ones(len(GRID), bool)
     if rate := targets.max_error:
-        rows = labelled & ~evidence.unfamiliar
+        rows = ~scored.unfamiliar
         with _explaining(f"--max-error {rate:g}", supplied):
             safe &= thresholds.safe_for_error(
-                rate, evidence.confidence[rows], wrong[rows], planning, bool(targets.max_miss)
+                rate, confidence[rows], wrong[rows], planning, bool(targets.max_miss)
             )
     for name, rate in targets.max_miss.items():
-        rows = evidence.labels == names.index(name)
+        rows = scored.labels == classes.indices(set(targets.max_miss))[name]
         if not rows.any():
             raise DataError(f"--max-miss {name}={rate:g} needs calibration images of that class.")
         with _explaining(f"--max-miss {name}={rate:g}", supplied):
-            safe &= thresholds.safe_for_misses(rate, evidence.confidence[rows], wrong[rows])
+            safe &= thresholds.safe_for_misses(rate, confidence[rows], wrong[rows])
     if not safe.any():
         raise DataError("No threshold can be shown to meet both --max-error and --max-miss.")
     lenient = float(GRID[safe][-1])
     if not (rate := targets.max_flagged):
         return lenient
     with _explaining(f"--max-flagged {rate:g}", supplied):
-        affordable = GRID[thresholds.safe_for_flags(rate, evidence.confidence, evidence.unfamiliar)]
+        affordable = GRID[thresholds.safe_for_flags(rate, confidence, scored.unfamiliar)]
     if lenient > affordable[0]:
         raise DataError(
-            f"Meeting the error rates flags {evidence.operating_point(lenient).flagged:.1%} of "
+            f"Meeting the error rates flags {scored.at(lenient).flagged.mean():.1%} of "
             f"the images, which cannot be shown to be within --max-flagged {rate:g}."
         )
-    return lenient if targets.max_error or targets.max_miss else float(affordable[0])
+    return lenient if targets.bound_errors else float(affordable[0])
 
 
 @contextmanager
@@ -128,7 +121,7 @@ def _explaining(option: str, supplied: int) -> Iterator[None]:
             + _supply(supplied, shortfall.factor)
         ) from None
     except DataError as cause:
-        raise DataError(f"No number of images like these would show {option}: {cause}.") from None
+        raise DataError(f"More images are unlikely to show {option}: {cause}.") from None
 
 
 def _supply(supplied: int, factor: float) -> str:

@@ -23,8 +23,10 @@ class Nodes:
         self.made.append(helper.make_node(operator, inputs, [output or name], name, **attributes))
         return output or name
 
-    def constant(self, values: Any, dtype: type[np.generic]) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.asarray(values, dtype)))
+    def constant(self, values: Any, dtype: type[np.generic], output: str | None = None) -> str:
+        return self.add(
+            "Constant", output=output, value=numpy_helper.from_array(np.asarray(values, dtype))
+        )
 
 
 def copied(model: ModelProto) -> ModelProto:

@@ -10,12 +10,12 @@ from onnx import ModelProto, NodeProto
 from demur.errors import ModelError
 from demur.graph.editing import Nodes, attributes_of, probe, varying_tensors
 
-_LINKS = frozenset({"Softmax", "LogSoftmax", "Sigmoid"})
 LINEAR_OPERATORS = frozenset({"Gemm", "MatMul", "Conv"})
+_LINKS = frozenset({"Softmax", "LogSoftmax", "Sigmoid"})
 # Averaging commutes with a linear layer, so it may come on either side of one.
-_TRANSPARENT = frozenset(
+_POOLS = frozenset({"GlobalAveragePool", "AveragePool", "ReduceMean"})
+_RESHAPES = frozenset(
     {"Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-    | {"GlobalAveragePool", "AveragePool", "ReduceMean"}
 )
 
 
@@ -36,24 +36,68 @@ class Head:
 
 
 def find_head(model: ModelProto, batch: NDArray[np.uint8]) -> Head:
-    """Walk back from the first output. `batch` is any input, needed to evaluate the weights."""
+    """The head of the first output that has one. `batch` is any input."""
+    faults = []
+    for output in model.graph.output:
+        try:
+            return _head_of(model, output.name, batch)
+        except ModelError as fault:
+            faults.append(fault)
+    raise faults[0]
+
+
+def identity_head(model: ModelProto, tensor: str, batch: NDArray[np.uint8]) -> Head:
+    """Take a tensor's values as features that are their own logits."""
+    (values,) = probe(model, [tensor], batch)
+    if values.ndim < 2 or values[0].size != values.shape[1]:
+        raise ModelError(f"The network must end in pooled features, not in {values.shape[1:]}.")
+    width = values.shape[1]
+    return Head(tensor, False, tensor, np.eye(width, width + 1, dtype=np.float32))
+
+
+def _head_of(model: ModelProto, output: str, batch: NDArray[np.uint8]) -> Head:
     producers = {name: node for node in model.graph.node for name in node.output}
     varying = varying_tensors(model)
-    tensor = logits = model.graph.output[0].name
-    biases: list[str] = []
-    while (node := producers[tensor]).op_type not in LINEAR_OPERATORS:
+    logits, pooled = output, False
+    node, arithmetic = producers[output], list[NodeProto]()
+    while node.op_type not in LINEAR_OPERATORS:
         live = [name for name in node.input if name in varying]
-        if node.op_type == "Add" and len(live) == 1:
-            biases += set(node.input) - varying
-        elif node.op_type in _LINKS or (node.op_type == "Log" and not biases):
-            logits, biases = live[0], []
-        elif node.op_type not in _TRANSPARENT or live[0] not in producers:
+        before = producers.get(live[0]) if live else None
+        if before is None:
             raise _no_head(node)
-        tensor = live[0]
-    source, *parameters = filter(None, node.input)
-    if not varying.isdisjoint(parameters):
+        if node.op_type in _LINKS or (node.op_type == "Log" and before.op_type in _LINKS):
+            logits, arithmetic = live[0], []
+        elif _is_affine(node, live):
+            arithmetic.append(node)
+        elif node.op_type == "Relu" and pooled and before.op_type == "Conv":
+            # SqueezeNet rectifies its class maps before pooling, so no linear layer comes last.
+            return identity_head(model, logits, batch)
+        elif node.op_type not in _POOLS | _RESHAPES:
+            raise _no_head(node)
+        node, pooled = before, pooled or node.op_type in _POOLS
+    if not varying.isdisjoint(node.input[1:]):
         raise _no_head(node)
-    matrix, *offsets = _constants(model, [*parameters, *biases], batch)
+    weights = linear_weights(model, node, batch)
+    for step in reversed(arithmetic):
+        (value,) = _constants(model, list(set(step.input) - varying), batch)
+        if step.op_type in ("Add", "Sub"):
+            weights[:, -1] += value.ravel() * (1 if step.op_type == "Add" else -1)
+        else:
+            weights *= value.reshape(-1, 1) ** (1 if step.op_type == "Mul" else -1)
+    return Head(node.input[0], node.op_type == "Conv", logits, weights)
+
+
+def _is_affine(node: NodeProto, live: list[str]) -> bool:
+    if node.op_type in ("Sub", "Div"):
+        return live == node.input[:1]
+    return node.op_type in ("Add", "Mul") and len(live) == 1
+
+
+def linear_weights(
+    model: ModelProto, node: NodeProto, batch: NDArray[np.uint8]
+) -> NDArray[np.float32]:
+    """[outputs, inputs + 1], with the bias last."""
+    matrix, *bias = _constants(model, list(filter(None, node.input[1:])), batch)
     attributes = attributes_of(node)
     if node.op_type == "Conv":
         if matrix[0, 0].size > 1 or attributes.get("group", 1) > 1:
@@ -61,11 +105,8 @@ def find_head(model: ModelProto, batch: NDArray[np.uint8]) -> Head:
         matrix = matrix.reshape(len(matrix), -1)
     elif not attributes.get("transB"):
         matrix = matrix.T
-    if len(parameters) == 2:
-        offsets[0] = offsets[0] * attributes.get("beta", 1)
-    bias = sum((offset.ravel() for offset in offsets), np.zeros(len(matrix)))
-    weights = np.column_stack([matrix * attributes.get("alpha", 1), bias]).astype(np.float32)
-    return Head(source, node.op_type == "Conv", logits, weights)
+    offsets = np.zeros(len(matrix)) + (bias[0].ravel() * attributes.get("beta", 1) if bias else 0)
+    return np.column_stack([matrix * attributes.get("alpha", 1), offsets]).astype(np.float32)
 
 
 def _constants(model: ModelProto, names: list[str], batch: NDArray[np.uint8]) -> list[NDArray[Any]]:
@@ -77,5 +118,6 @@ def _constants(model: ModelProto, names: list[str], batch: NDArray[np.uint8]) ->
 def _no_head(node: NodeProto) -> ModelError:
     return ModelError(
         f"The network's output comes through {node.op_type} node {node.name or node.output[0]!r}, "
-        "not from a linear layer with fixed weights. Export the network up to its logits."
+        "not from a linear layer with fixed weights. Export the network up to its logits, or fit "
+        "a layer to its output with --new-head."
     )

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from demur.errors import ModelError
 from demur.graph.editing import Nodes, attributes_of, copied, replace_all
 
-PIXELS = "demur/pixels"
+PIXELS, _GAIN, _OFFSET = "demur/pixels", "demur/gain", "demur/offset"
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def network_input(model: ModelProto) -> NetworkInput:
 def with_pixel_input(
     model: ModelProto,
     shape: tuple[int, int, int],
-    gain: np.typing.ArrayLike,
-    offset: np.typing.ArrayLike,
+    gain: ArrayLike,
+    offset: ArrayLike,
     swap_red_and_blue: bool,
 ) -> ModelProto:
     """Feed the network pixel × gain + offset, with one gain and offset or one per channel."""
@@ -74,10 +75,9 @@ def with_pixel_input(
     if source.layout != "nhwc":
         tensor, per_channel = nodes.add("Transpose", tensor, perm=[0, 3, 1, 2]), (-1, 1, 1)
     tensor = nodes.add("Cast", tensor, to=TensorProto.FLOAT)
-    tensor = nodes.add("Mul", tensor, nodes.constant(np.reshape(gain, per_channel), np.float32))
-    if np.any(offset):
-        shift = nodes.constant(np.reshape(offset, per_channel), np.float32)
-        tensor = nodes.add("Add", tensor, shift)
+    for operator, name, values in (("Mul", _GAIN, gain), ("Add", _OFFSET, offset)):
+        constant = nodes.constant(np.reshape(values, per_channel), np.float32, name)
+        tensor = nodes.add(operator, tensor, constant)
     if source.layout == "flat":
         tensor = nodes.add("Flatten", tensor)
     elif source.layout == "nhw":
@@ -90,6 +90,16 @@ def with_pixel_input(
     replace_all(result.graph.node, [*nodes.made, *model.graph.node])
     replace_all(result.graph.input, [_pixels(source.batch, shape)])
     return result
+
+
+def with_scaling(model: ModelProto, gain: ArrayLike, offset: ArrayLike) -> ModelProto:
+    """Change, in place, the gain and offset that `with_pixel_input` gave a model."""
+    for node in model.graph.node:
+        if (values := {_GAIN: gain, _OFFSET: offset}.get(node.output[0])) is not None:
+            constant = node.attribute[0].t
+            shaped = np.reshape(values, [-1, *constant.dims[1:]]).astype(np.float32)
+            constant.CopyFrom(numpy_helper.from_array(shaped))
+    return model
 
 
 def with_free_batch(model: ModelProto) -> ModelProto:

@@ -19,8 +19,10 @@ _IDX_UNSIGNED_BYTES = b"\x00\x00\x08"
 def read_npz(path: Path) -> list[Example]:
     try:
         with np.load(path, allow_pickle=False) as archive:
-            if "images" not in archive:
-                raise DataError(f"{path} needs an array `images`; it has {archive.files}.")
+            if "images" not in archive or ("labels" not in archive and len(archive) > 1):
+                raise DataError(
+                    f"{path} needs an array `images`, and maybe `labels`; it has {archive.files}."
+                )
             return _examples(path, archive["images"], archive.get("labels"))
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"{path} is not a readable .npz archive: {error}") from None

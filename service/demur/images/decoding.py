@@ -32,7 +32,7 @@ def open_image(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         raise UnsupportedImageError(
             f"These bytes are not an image in a supported format ({', '.join(FORMATS)}); "
-            f"they begin with {data[:24]!r}.",
+            f"they begin with {data[:24]!r}. With curl, use --data-binary @FILE or -F file=@FILE.",
             "not_an_image",
         ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):

@@ -1,6 +1,10 @@
 """Match the labels in a set of images to a network's outputs."""
 
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -16,6 +20,39 @@ UNLABELLED = -1
 Names = str | PathLike[str] | Sequence[str]
 
 
+@dataclass(frozen=True)
+class Classes:
+    """In the order of the network's outputs."""
+
+    names: Sequence[str]
+    synsets: Sequence[str] = ()
+    """ImageNet's folder names, such as n01440764, for a network that has its classes."""
+
+    def numbers(self, examples: Sequence[Example]) -> NDArray[np.intp]:
+        """Each image's class, or UNLABELLED."""
+        indices = self.indices({e.label for e in examples if e.label is not None})
+        numbers = [UNLABELLED if e.label is None else indices[e.label] for e in examples]
+        return np.array(numbers, np.intp)
+
+    def indices(self, labels: set[str]) -> dict[str, int]:
+        """One reading must fit all of the labels: as names, as synsets or as numbers."""
+        for spellings in (self.names, self.synsets, map(str, range(len(self.names)))):
+            if labels <= (known := _unique(enumerate(spellings))).keys():
+                return {label: known[label] for label in labels}
+        # A folder `English_springer` means "English springer, English springer spaniel".
+        known = _unique(
+            (index, _plain(synonym))
+            for index, name in enumerate(self.names)
+            for synonym in (name, *name.split(","))
+        )
+        if unknown := [label for label in labels if _plain(label) not in known]:
+            raise DataError(
+                f"The labels {some(unknown)} each name no class of the model, or several. Its "
+                f"classes are {some(self.names)}. To name them otherwise, export with --labels."
+            )
+        return {label: known[_plain(label)] for label in labels}
+
+
 def read_names(names: Names) -> list[str]:
     """Class names in the order of the outputs: a file with one a line, or the names themselves."""
     if isinstance(names, str | PathLike):
@@ -23,50 +60,35 @@ def read_names(names: Names) -> list[str]:
     return list(names)
 
 
-def possible_names(found: set[str], outputs: int, given: list[str] | None) -> list[list[str]]:
-    """Each way to name the outputs that accounts for the labels found.
+def possible_names(found: set[str], outputs: int) -> list[list[str]]:
+    """Each way to name the outputs of a network that has no names, after the labels found.
 
     Numbered folders allow two, since torchvision sorts "10" before "2".
     """
-    if given is not None:
-        if len(given) != outputs:
-            raise DataError(f"There are {len(given)} class names for {outputs} network outputs.")
-        return [given]
     numbered = all(label.isdecimal() for label in found)
-    candidates = []
     if len(found) == outputs:
-        candidates += [sorted(found, key=int), sorted(found)] if numbered else [sorted(found)]
-    elif numbered and all(int(label) < outputs for label in found):
-        candidates.append([str(index) for index in range(outputs)])
-    else:
-        raise DataError(
-            f"The data has {len(found)} classes ({some(found)}) but the network has {outputs} "
-            "outputs. Name the outputs, one a line, in a file given with --labels."
-        )
-    return candidates
-
-
-def label_numbers(examples: Sequence[Example], names: Sequence[str]) -> NDArray[np.intp]:
-    """Each image's class, or UNLABELLED."""
-    indices = _label_indices({e.label for e in examples if e.label is not None}, names)
-    return np.array(
-        [UNLABELLED if e.label is None else indices[e.label] for e in examples], np.intp
-    )
-
-
-def _label_indices(labels: set[str], names: Sequence[str]) -> dict[str, int]:
-    """A label is a class's name or, failing that, its number."""
-    by_name = {name: index for index, name in enumerate(names)}
-    if labels <= by_name.keys():
-        return {label: by_name[label] for label in labels}
-    if all(label.isdecimal() and int(label) < len(names) for label in labels):
-        return {label: int(label) for label in labels}
+        return [sorted(found, key=int), sorted(found)] if numbered else [sorted(found)]
+    if numbered and all(int(label) < outputs for label in found):
+        return [[str(index) for index in range(outputs)]]
     raise DataError(
-        f"The data has labels that are not classes of the model: {some(labels - set(names))}. "
-        f"Its classes are {some(names)}."
+        f"The data has {len(found)} classes ({some(found)}) but the network has {outputs} "
+        "outputs. Name the outputs, one a line, in a file given with --labels."
     )
 
 
 def some(names: Iterable[str]) -> str:
     names = sorted(names)
     return ", ".join(map(repr, names[:6])) + (", …" if len(names) > 6 else "")
+
+
+def _unique(pairs: Iterable[tuple[int, str]]) -> dict[str, int]:
+    """The spellings that belong to just one class."""
+    distinct = set(pairs)
+    uses = Counter(spelling for _, spelling in distinct)
+    return {spelling: index for index, spelling in distinct if uses[spelling] == 1}
+
+
+def _plain(name: str) -> str:
+    if name.isdecimal():
+        return str(int(name))
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,8 @@ class Preprocessing:
     fit: Fit = "stretch"
     resize: int | None = None
     """Before the centre is cut out: the shorter side with `crop`, both sides with `stretch`."""
+    crop_rounds_down: bool = False
+    """Where the margin is odd, transformers rounds its half down, and torchvision to even."""
     interpolation: Interpolation = "bilinear"
     background: int = 255
     scale: float = 1 / 255
@@ -38,7 +40,11 @@ class Preprocessing:
     std: tuple[float, ...] = (1.0,)
 
     def __post_init__(self) -> None:
+        choices = {"colour": Colour, "fit": Fit, "interpolation": Interpolation}
         rules = {
+            f"--{name} is one of {get_args(kind)}": getattr(self, name) in get_args(kind)
+            for name, kind in choices.items()
+        } | {
             "--size must be positive": min(self.height, self.width) > 0,
             "--resize must be at least --size, and does not go with --fit pad": self.resize is None
             or (self.fit != "pad" and self.resize >= max(self.height, self.width)),
@@ -55,6 +61,12 @@ class Preprocessing:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, 1 if self.colour == "grey" else 3
+
+    @property
+    def affine(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The gain and the offset that take a pixel to the network's input."""
+        mean, std = np.array(self.mean), np.array(self.std)
+        return self.scale / std, -mean / std
 
     def pixels(self, source: ImageLike) -> Pixels:
         image = self.picture(source)
@@ -90,7 +102,7 @@ class Preprocessing:
 
         def span(length: int, kept: int) -> tuple[float, float]:
             resized = length * target // shorter if self.fit == "crop" else target
-            start = round((resized - kept) / 2)
+            start = (resized - kept) // 2 if self.crop_rounds_down else round((resized - kept) / 2)
             return start * length / resized, (start + kept) * length / resized
 
         left, right = span(image.width, self.width)

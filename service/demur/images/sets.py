@@ -15,6 +15,8 @@ Data = str | PathLike[str] | list[Example]
 def open_set(data: Data) -> list[Example]:
     """List a set's images without decoding them."""
     examples = data if isinstance(data, list) else _read(Path(data))
+    if not all(isinstance(example, Example) for example in examples):
+        raise DataError("A set is a path, or a list of demur.images.example.Example.")
     if not examples:
         raise DataError(f"There are no images in {data}.")
     return examples

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from pathlib import Path, PureWindowsPath
 
@@ -10,10 +11,13 @@ from demur.images.example import Example
 from demur.images.folders import IMAGE_SUFFIXES
 
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
+_GROUP_HEADINGS = ("group", "groups", "groupid", "groupname")
 _DELIMITERS = ",;\t|"
 
 Row = tuple[int, list[str]]
 """A line number and the cells on it."""
+
+log = logging.getLogger("demur")
 
 
 def read_table(path: Path) -> list[Example]:
@@ -73,7 +77,7 @@ def _columns(path: Path, header: list[str], body: list[Row]) -> tuple[int, int |
     if len(files) > 1 and "path" not in headings:
         raise DataError(f"{path} has several columns of images: head the one to use `path`.")
     file = headings.index("path") if len(files) > 1 else files[0]
-    group = headings.index("group") if "group" in headings else None
+    group = next((c for c, heading in enumerate(headings) if heading in _GROUP_HEADINGS), None)
     filled = {column for _, cells in body for column, cell in enumerate(cells) if cell}
     labels = [column for column, heading in enumerate(headings) if heading in _LABEL_HEADINGS]
     labels = labels or sorted(filled - {file, group})
@@ -81,6 +85,10 @@ def _columns(path: Path, header: list[str], body: list[Row]) -> tuple[int, int |
         raise DataError(
             f"{path}: any of the columns {[column + 1 for column in labels]} could hold the "
             "labels: add a header that calls just one of them `label`."
+        )
+    if unused := [header[c] for c in sorted(filled - {file, group, *labels}) if c < len(header)]:
+        log.warning(
+            "%s: the columns %s are not used; only `group` ties images together.", path, unused
         )
     return file, labels[0] if labels else None, group
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from demur.errors import DemurError
 
+FINISH_SECONDS = 25
+"""How long requests under way may take, once the port has closed."""
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -15,13 +15,13 @@ import sys
 import tempfile
 from collections import deque
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import uvloop
 
 from demur.errors import DemurError
-from demur.server.settings import Settings
+from demur.server.settings import FINISH_SECONDS, Settings
 
 _BACKLOG = 4096
 _RETRY_SECONDS = 0.01
@@ -57,36 +57,53 @@ def _cannot_listen(settings: Settings, error: OSError) -> DemurError:
     )
 
 
+@dataclass(eq=False)
+class _Worker:
+    process: asyncio.subprocess.Process
+    channel: socket.socket
+    models: list[str] | None = None
+    """Set once it is ready."""
+
+    def send(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            self.process.send_signal(number)
+
+
 class _Supervisor:
     def __init__(self, settings: Settings, listener: socket.socket, metrics_folder: str) -> None:
         self._settings = settings
         self._listener = listener
         self._metrics_folder = metrics_folder
-        self._channels: dict[asyncio.subprocess.Process, socket.socket] = {}
-        self._ready: deque[socket.socket] = deque()
+        self._workers: deque[_Worker] = deque()
         self._dealer: asyncio.Task[None] | None = None
         self._stopping = False
         self._failure: DemurError | None = None
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._stop, number)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+                loop.add_signal_handler(number, self._stop, number)
         await asyncio.gather(*map(self._keep_alive, range(self._settings.workers)))
         if self._failure:
             raise self._failure
 
     def _stop(self, number: int) -> None:
-        self._stopping = True
-        for process, channel in self._channels.items():
-            with suppress(ProcessLookupError):
-                process.send_signal(number if channel in self._ready else signal.SIGKILL)
-        grace = self._settings.drain_seconds if number == signal.SIGTERM else 0
-        asyncio.get_running_loop().call_later(grace, self._close)
-
-    def _close(self) -> None:
+        if self._stopping and number == signal.SIGINT:
+            self._kill()
+        self._stopping, gentle = True, number == signal.SIGTERM
+        for worker in self._workers:
+            worker.send(
+                signal.SIGKILL if not worker.models else number if gentle else signal.SIGINT
+            )
+        loop, grace = asyncio.get_running_loop(), self._settings.drain_seconds if gentle else 0
         if self._dealer:
-            self._dealer.cancel()
+            loop.call_later(grace, self._dealer.cancel)
+        loop.call_later(grace + FINISH_SECONDS + 1, self._kill)
+
+    def _kill(self) -> None:
+        for worker in self._workers:
+            worker.send(signal.SIGKILL)
 
     def _fail(self, error: DemurError) -> None:
         self._failure = error
@@ -94,38 +111,47 @@ class _Supervisor:
 
     async def _keep_alive(self, slot: int) -> None:
         while not self._stopping:
-            problem = await self._run_worker(slot)
-            if self._stopping:
-                return
-            if problem is None:
-                log.warning("Worker %d stopped; starting another.", slot)
-            elif self._dealer and self._ready:
-                log.error("Worker %d could not start; the others carry on. %s", slot, problem)
-                await asyncio.sleep(_RESTART_SECONDS)
-            else:
-                self._fail(DemurError(problem))
+            try:
+                await self._run_worker(slot)
+            except DemurError as error:
+                if self._dealer and any(worker.models for worker in self._workers):
+                    log.error("Worker %d could not start; the others carry on. %s", slot, error)
+                    await asyncio.sleep(_RESTART_SECONDS)
+                else:
+                    self._fail(error)
 
-    async def _run_worker(self, slot: int) -> str | None:
-        """Run one worker to its end. If it never became ready, return the reason."""
+    async def _run_worker(self, slot: int) -> None:
+        """Run one worker to its end. It is an error if it never becomes ready."""
         channel, far_end = socket.socketpair()
         with channel:
             with far_end:
-                process = await self._spawn(slot, far_end.fileno())
-            self._channels[process] = channel
+                worker = _Worker(await self._spawn(slot, far_end.fileno()), channel)
+            self._workers.append(worker)
             if self._stopping:
-                process.kill()
+                worker.send(signal.SIGKILL)
             report = await _read_report(channel)
-            if "models" in report:
-                self._ready.append(channel)
-                if not self._dealer and len(self._ready) == self._settings.workers:
-                    self._open(report["models"])
-                await process.wait()
-                self._ready.remove(channel)
-            status = await process.wait()
-        del self._channels[process]
-        if "models" in report:
-            return None
-        return str(report.get("error", f"A worker ended with status {status} while starting."))
+            if models := report.get("models"):
+                self._admit(worker, models)
+            status = await worker.process.wait()
+            self._workers.remove(worker)
+        if self._stopping:
+            return
+        if not models:
+            raise DemurError(report.get("error", f"A worker ended with status {status} at start."))
+        log.warning("Worker %d stopped; starting another.", slot)
+
+    def _admit(self, worker: _Worker, models: list[str]) -> None:
+        if all(other.models != models for other in self._workers):
+            for model in models:
+                log.info("Model %s", model)
+        worker.models = models
+        # The bundles on disk have changed. One address must not give two versions' answers.
+        for other in self._workers:
+            if other.models not in (None, models):
+                other.send(signal.SIGINT)
+        ready = sum(other.models == models for other in self._workers)
+        if not self._dealer and ready == self._settings.workers:
+            self._open()
 
     async def _spawn(self, slot: int, channel: int) -> asyncio.subprocess.Process:
         arguments = json.dumps(asdict(self._settings)), str(slot), str(channel)
@@ -137,7 +163,7 @@ class _Supervisor:
             start_new_session=True,
         )
 
-    def _open(self, models: list[str]) -> None:
+    def _open(self) -> None:
         try:
             self._listener.listen(_BACKLOG)
         except OSError as error:
@@ -146,8 +172,6 @@ class _Supervisor:
         self._dealer = asyncio.create_task(self._deal())
         self._dealer.add_done_callback(lambda _: self._listener.close())
         host, port, *_ = self._listener.getsockname()
-        for model in models:
-            log.info("Model %s", model)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info("Ready on %s (workers: %d). The API is at /docs.", url, self._settings.workers)
 
@@ -165,11 +189,12 @@ class _Supervisor:
                     await asyncio.sleep(_RETRY_SECONDS)
 
     def _hand_over(self, connection: socket.socket) -> bool:
-        for _ in range(len(self._ready)):
-            self._ready.rotate()
-            with suppress(OSError):  # That worker is swamped, stopping or dead.
-                socket.send_fds(self._ready[0], [b"."], [connection.fileno()])
-                return True
+        for _ in range(len(self._workers)):
+            self._workers.rotate()
+            if self._workers[0].models:
+                with suppress(OSError):  # That worker is swamped, stopping or dead.
+                    socket.send_fds(self._workers[0].channel, [b"."], [connection.fileno()])
+                    return True
         return False
 
 

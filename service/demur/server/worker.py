@@ -18,9 +18,8 @@ from demur.hardware import usable_cores
 from demur.predictor import Predictor
 from demur.server.app import Service
 from demur.server.metrics import keep_values_in_slot
-from demur.server.settings import Settings
+from demur.server.settings import FINISH_SECONDS, Settings
 
-_FINISH_SECONDS = 25
 # Longer than the 60 s after which load balancers drop idle connections, so that they close first.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -41,7 +40,7 @@ class _Server(uvicorn.Server):
                 server_header=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_lame_duck=drain_seconds,
-                timeout_graceful_shutdown=_FINISH_SECONDS,
+                timeout_graceful_shutdown=FINISH_SECONDS,
             )
         )
         self._service = service

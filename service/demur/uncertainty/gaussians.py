@@ -32,8 +32,8 @@ class ClassGaussians:
     @classmethod
     def fit(cls, values: Tensor, classes: Tensor, shifts: Tensor, widths: list[int]) -> Self:
         """`classes` run from 0 to C − 1. `shifts` are moves that should not count as distance."""
-        taps = zip(*(torch.split(x.double(), widths, 1) for x in (values, shifts)), strict=True)
-        fits = [_fit_tap(tap, classes, shift) for tap, shift in taps]
+        taps = zip(torch.split(values, widths, 1), torch.split(shifts, widths, 1), strict=True)
+        fits = [_fit_tap(tap.double(), classes, shift.double()) for tap, shift in taps]
         centre, spread, projection, offsets = (
             torch.cat(x).float() for x in zip(*fits, strict=True)
         )

@@ -13,7 +13,7 @@ only the deep layers. A distance far out in any one tap counts whatever the othe
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -21,25 +21,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from demur.uncertainty.activations import Activations
 from demur.uncertainty.gaussians import ClassGaussians
 
 _NEIGHBOURS = 5
 _STORED_FEATURES = 2048
+_MOST_CLASSES = 128
 _DISTANCE_WEIGHT, _RATIO_WEIGHT, _NEIGHBOUR_WEIGHT, _ENERGY_WEIGHT = 0.05, 0.5, 0.3, 0.15
 _SKILL_POWER = 4
 # In standard deviations. Hidden layers have heavy tails: one odd familiar photo must not set the
 # threshold for all.
 _FAR_OUT_IN_PIXELS, _FAR_OUT_IN_LAYERS, _FURTHER_IF_UNSKILLED = 2.25, 4.75, 5.0
 _BLANK_SCORE = 1000.0
-
-
-class Activations(NamedTuple):
-    """What the network makes of B images."""
-
-    thumbnail: Tensor  # [B, channels, cells], from 0 to 255
-    layers: Tensor  # [B, the pooled hidden taps and then the features, side by side]
-    features: Tensor  # [B, D − 1]
-    logits: Tensor  # [B, M]
 
 
 @dataclass(frozen=True)
@@ -55,19 +48,26 @@ class Novelty:
 
     @classmethod
     def fit(
-        cls, seen: Activations, copies: Activations, unseen: Activations, hidden_widths: list[int]
+        cls,
+        seen: Activations,
+        altered: tuple[Activations, Activations],
+        unseen: Activations,
+        hidden_widths: list[int],
     ) -> Self:
-        """`copies` are the first images of `seen`, harmlessly altered. No labels are needed."""
-        values, predicted = _tap_values(seen), seen.logits.argmax(1)
-        shifts = _tap_values(copies) - values[: len(copies.logits)]
-        present, classes = predicted.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        """`altered` is some images before and after a harmless change. No labels are needed."""
+        values, (originals, copies) = _tap_values(seen), altered
+        shifts = _tap_values(copies) - _tap_values(originals)
+        # Of many classes only the commonest are kept, and the others' images join the likeliest.
+        present, counts = torch.unique(seen.logits.argmax(1), return_counts=True)
+        present = present[counts.argsort(descending=True, stable=True)[:_MOST_CLASSES]]
+        classes = seen.logits[:, present].argmax(1)
         widths = [2 * seen.thumbnail[0].numel(), *hidden_widths, seen.features.shape[1]]
         gaussians = ClassGaussians.fit(values, classes, shifts, widths)
 
-        room = max(_STORED_FEATURES, 4 * len(present))
-        stored = torch.cat([copies.features[: min(room, len(values)) // 4], seen.features])[:room]
-        nearest = present[gaussians.squared_distances(_tap_values(unseen)).argmin(2)]
-        agreement = (nearest == unseen.logits.argmax(1)).float().mean(1)
+        some_copies = copies.features[: min(_STORED_FEATURES, len(values)) // 4]
+        stored = torch.cat([some_copies, seen.features[: _STORED_FEATURES - len(some_copies)]])
+        nearest = gaussians.squared_distances(_tap_values(unseen)).argmin(2)
+        agreement = (nearest == unseen.logits[:, present].argmax(1)).float().mean(1)
         skill = (agreement - 1 / len(present)).clamp(min=1e-3)
         skill = skill / skill.max()
         shares = normalize(skill**_SKILL_POWER, p=1, dim=0)

@@ -5,11 +5,13 @@ independent, and otherwise a matrix R [B, M, M] with RRᵀ the covariance.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+MOST_CLASSES_SAMPLED = 64
 _SAMPLES_IN_CACHE = 1 << 18
 _SAMPLES_ON_GPU = 1 << 26
 
@@ -34,21 +36,44 @@ def sample_logits(mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
 
 def vote_shares(mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
     """Eq. 15: the share of the samples in which each class has the largest logit."""
-    votes = _reduce_samples(mean, root, noise, lambda z: (z == z.amax(1, keepdim=True)).sum(2))
+
+    def votes(mean: Tensor, root: Tensor) -> Tensor:
+        samples = sample_logits(mean, root, noise)
+        return (samples == samples.amax(1, keepdim=True)).sum(2)
+
+    counts = _in_parts(votes, mean, root, noise.numel())
     # In float32, 900 votes of 1,000 would fall short of a threshold of 0.9.
-    return votes.double() / votes.sum(1, keepdim=True)
+    return counts.double() / counts.sum(1, keepdim=True)
 
 
 def mean_softmax(mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
     """Eq. 15 with Gumbel measurement noise in eq. 10, which turns each vote into a softmax."""
-    return _reduce_samples(mean, root, noise, lambda z: z.softmax(1).mean(2))
+
+    def all_classes(mean: Tensor, root: Tensor) -> Tensor:
+        return sample_logits(mean, root, noise).softmax(1).mean(2)
+
+    many = len(noise) > MOST_CLASSES_SAMPLED and root.dim() == 2
+    method = partial(_leaders_and_tail, noise=noise) if many else all_classes
+    pmf = _in_parts(method, mean, root, noise[:MOST_CLASSES_SAMPLED].numel())
+    return pmf.clamp(min=torch.finfo(pmf.dtype).tiny)
 
 
-def _reduce_samples(
-    mean: Tensor, root: Tensor, noise: Tensor, reduce: Callable[[Tensor], Tensor]
+def _leaders_and_tail(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
+    """Sample the leading classes. The others are many and small, so their sum hardly varies: they
+    act as one more class, in which each has its expected weight, exp(μ + σ²/2)."""
+    log_weights = torch.addcmul(mean, std, std, value=0.5)
+    leaders = log_weights.topk(MOST_CLASSES_SAMPLED - 1).indices
+    tail = log_weights.scatter(1, leaders, -torch.inf)
+    samples = sample_logits(mean.gather(1, leaders), std.gather(1, leaders), noise[leaders])
+    together = tail.logsumexp(1)[:, None, None].expand(-1, 1, noise.shape[1])
+    shares = torch.cat([samples, together], 1).softmax(1).mean(2)
+    return (tail.softmax(1) * shares[:, -1:]).scatter(1, leaders, shares[:, :-1])
+
+
+def _in_parts(
+    method: Callable[[Tensor, Tensor], Tensor], mean: Tensor, root: Tensor, draws: int
 ) -> Tensor:
-    rows = max(1, (_SAMPLES_ON_GPU if mean.is_cuda else _SAMPLES_IN_CACHE) // noise.numel())
+    rows = max(1, (_SAMPLES_ON_GPU if mean.is_cuda else _SAMPLES_IN_CACHE) // draws)
     if len(mean) <= rows:
-        return reduce(sample_logits(mean, root, noise))
-    parts = zip(torch.split(mean, rows), torch.split(root, rows), strict=True)
-    return torch.cat([reduce(sample_logits(*part, noise)) for part in parts])
+        return method(mean, root)
+    return torch.cat(list(map(method, torch.split(mean, rows), torch.split(root, rows))))

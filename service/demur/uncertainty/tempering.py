@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from demur.uncertainty.optimisation import minimise
-from demur.uncertainty.predictive import sample_logits
+from demur.uncertainty.predictive import mean_softmax
 
 # Standard deviations of a weak log-normal belief that each setting is 1. Without it, a held-out
 # set with no mistakes in it would drive the temperature to zero.
@@ -15,6 +15,7 @@ _BELIEF_WIDTHS = (3.0, 2.0, 1.0)
 # In nats for each unit of the tempered logits' standard deviation. The covariance must earn its
 # say, or on a small held-out set it would only add noise to what a temperature does.
 _COST_OF_SPREAD = 4.0
+_UNTUNED_SPREAD = 0.3
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,15 @@ def fit_tempering(
     mean: Tensor, root_for_prior: Callable[[Tensor], Tensor], labels: Tensor, noise: Tensor
 ) -> Tempering:
     logs = mean.new_zeros(3, requires_grad=True)
-    rows = torch.arange(len(labels), device=labels.device)
 
     def loss() -> Tensor:
         prior_precision, tempered_scale, temperature = logs.clamp(-12, 12).exp()
         root = root_for_prior(prior_precision) * tempered_scale.sqrt()
-        samples = sample_logits(mean / temperature, root, noise)
-        log_likelihood = samples.log_softmax(1)[rows, labels].logsumexp(1).double().sum()
+        # In float64 even a very wrong answer has a probability, and so a gradient.
+        pmf = mean_softmax(mean.double() / temperature, root.double(), noise.double())
+        log_likelihood = pmf.gather(1, labels[:, None]).log().sum()
         belief = (logs / logs.new_tensor(_BELIEF_WIDTHS)).square().sum() / 2
-        spread = (root.square().sum() / mean.numel() + 1e-12).sqrt()
-        total: Tensor = belief + _COST_OF_SPREAD * spread - log_likelihood
+        total: Tensor = belief + _COST_OF_SPREAD * _spread(root) - log_likelihood
         return total
 
     minimise(loss, logs, steps=40, tolerance=1e-5)
@@ -50,3 +50,13 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     """Plain temperature scaling, the baseline: the same fit with no covariance."""
     still = torch.zeros_like(logits)
     return fit_tempering(logits, lambda _: still, labels, still[0, :, None]).temperature
+
+
+def restrained(root: Tensor) -> Tempering:
+    """Without labels: a prior of 1 can make answers far too unsure, so scale the spread down."""
+    return Tempering(scale=float(f"{min(1, _UNTUNED_SPREAD / _spread(root).item()) ** 2:.4g}"))
+
+
+def _spread(root: Tensor) -> Tensor:
+    """The root mean square of the logits' standard deviations."""
+    return (root.square().sum() / root.shape[:2].numel() + 1e-12).sqrt()

@@ -49,9 +49,10 @@ class Counts:
         return upper_bound(self.events, self.trials, risk) <= rate
 
     def refusal(self, rate: float, risk: float = RISK) -> DataError:
-        """Why the rate cannot be shown, judging by the shares seen so far."""
-        for factor in np.geomspace(1.05, 1e5, 800):
-            if Counts(self.events * factor, self.trials * factor).within(rate, risk).any():
+        """What it would take for a threshold that fails to pass, judging by the shares so far."""
+        failing = ~self.within(rate, risk)
+        for factor in np.geomspace(1.01, 1e5, 800):
+            if Counts(self.events * factor, self.trials * factor).within(rate, risk)[failing].any():
                 return TooFewImagesError(factor)
         shares = self.events[self.trials > 0] / self.trials[self.trials > 0]
         least = f"the least seen at any threshold is {shares.min():.2%}" if shares.size else ""
@@ -79,7 +80,10 @@ def safe_for_error(
     counts = Counts(_accepted(confidence, wrong), _accepted(confidence))
     passed, safe = counts.within(rate, risk), np.zeros(len(GRID), bool)
     if not passed[start]:
-        raise counts.refusal(rate, risk)
+        # More images would move the start only towards the strict end.
+        hopeful = counts.events[start] < rate * counts.trials[start]
+        rows = slice(start if hopeful else 0, start + 1)
+        raise Counts(counts.events[rows], counts.trials[rows]).refusal(rate, risk)
     safe[start:] = np.logical_and.accumulate(passed[start:])
     if also_stricter:
         safe[start::-1] = np.logical_and.accumulate(passed[start::-1])

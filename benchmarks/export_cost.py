@@ -1,0 +1,89 @@
+"""Export's time and peak memory with ten times the images, beside one pass over them."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import demur
+from benchmarks import datasets
+from demur.export.conversion import convert_module
+from demur.graph.runner import Runner
+from demur.images.example import Example
+from demur.images.streaming import batch_size, decoded_batches
+from demur.summary import table
+
+FOLDER = datasets.BUILD / "export"
+
+
+def write_table(examples: list[Example], name: str) -> Path:
+    (FOLDER / name).write_text("\n".join(f"{e.source.resolve()},{e.label or ''}" for e in examples))
+    return FOLDER / name
+
+
+def as_files(examples: list[Example], name: str) -> list[Example]:
+    (FOLDER / name).mkdir(parents=True, exist_ok=True)
+    paths = [FOLDER / name / f"{row}.png" for row in range(len(examples))]
+    for path, example in zip(paths, examples, strict=True):
+        path.write_bytes(datasets.png(example))
+    return [Example("", path, e.label) for path, e in zip(paths, examples, strict=True)]
+
+
+def export(model: str, examples: list[Example], held_out: list[Example]) -> tuple[float, float]:
+    """Seconds and peak megabytes."""
+    data = [
+        "--data",
+        write_table(examples, "fit.csv"),
+        "--calibration",
+        write_table(held_out, "val.csv"),
+    ]
+    command = [sys.executable, "-m", "demur", "export", model, *data, "--out", FOLDER / "bundle"]
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, process.returncode, usage = os.wait4(process.pid, 0)
+    assert process.returncode == 0, command
+    return time.perf_counter() - start, usage.ru_maxrss / 1e3
+
+
+def one_pass(examples: list[Example]) -> float:
+    """Seconds to decode the images and run the last bundle's graph on them."""
+    bundle = demur.read_bundle(FOLDER / "bundle")
+    runner, preprocessing = Runner(bundle.graph), bundle.manifest.input
+    start, sources = time.perf_counter(), [example.source for example in examples]
+    for batch in decoded_batches(sources, preprocessing.pixels, batch_size(preprocessing)):
+        runner.run(np.array([pixels for pixels, _ in batch]))
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    training, calibration = datasets.mnist_training_and_calibration()
+    digits, held_out_digits = as_files(training, "train"), as_files(calibration[:2000], "val")
+    onnx.save(convert_module(datasets.paper_network(), (28, 28), [1])[0], FOLDER / "paper.onnx")
+    sets = datasets.photo_sets()
+    photos = [
+        Example("", e.source) for name in ("imagenette", "flowers", "steel") for e in sets[name]
+    ]
+    dogs = [Example("", example.source) for example in sets["dogs"][::4]]
+    # Photos repeat, to pass the 1,000 whose altered copies are a fixed cost.
+    cases = {
+        "the paper's network": (str(FOLDER / "paper.onnx"), digits, held_out_digits),
+        "ResNet-18, 1,000 classes": ("timm:resnet18.a1_in1k", (photos * 3)[:10_000], dogs),
+    }
+    rows = [["", "images", "seconds", "peak MB", "fixed cost, s", "added time / one pass"]]
+    for name, (model, examples, held_out) in cases.items():
+        tenth = examples[::10]
+        (few, few_memory), (many, memory) = (export(model, x, held_out) for x in (tenth, examples))
+        each = (many - few) / (len(examples) - len(tenth))
+        ratio = each / (one_pass(tenth) / len(tenth))
+        rows.append([name, f"{len(tenth):,}", f"{few:.1f}", f"{few_memory:.0f}", "", ""])
+        figures = f"{many:.1f}", f"{memory:.0f}", f"{few - each * len(tenth):.1f}", f"{ratio:.2f}"
+        rows.append(["", f"{len(examples):,}", *figures])
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Work out what a network must be fed, from the options, its own declaration and the images."""
+
+import logging
+from dataclasses import fields, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import onnx
+from PIL import Image
+from torch import nn
+
+from demur.errors import DataError, DemurError, ModelError
+from demur.export.conversion import convert_module, convert_program
+from demur.export.sources import Source
+from demur.graph.inputs import network_input
+from demur.images.example import Example
+from demur.images.preprocessing import Preprocessing
+
+PREPROCESSING_OPTIONS = frozenset({"size", *(field.name for field in fields(Preprocessing))})
+_TRIAL_IMAGES = 5
+
+log = logging.getLogger("demur")
+
+
+def stated_fields(published: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    # The author's resize was meant for the author's size and fit.
+    stale = {"resize"} if options.keys() & {"size", "fit"} else set()
+    chosen = {name: value for name, value in published.items() if name not in stale} | options
+    if "size" in chosen:
+        chosen["height"], chosen["width"] = np.broadcast_to(chosen.pop("size"), 2).tolist()
+    for name in chosen.keys() & {"mean", "std"}:
+        chosen[name] = tuple(np.ravel(chosen[name]).astype(float).tolist())
+    if "resize" in chosen:
+        chosen.setdefault("fit", "crop")
+    return chosen
+
+
+def trial_pictures(examples: list[Example], background: int) -> list[Image.Image]:
+    reader, pictures, fault = Preprocessing(1, 1, background=background), [], ""
+    stride = max(1, len(examples) // _TRIAL_IMAGES)
+    for example in islice([*examples[::stride], *examples], 100):
+        try:
+            pictures.append(reader.picture(example.source))
+        except DemurError as error:
+            fault = fault or f"{example.name}: {error}"
+        if len(pictures) == _TRIAL_IMAGES:
+            break
+    if not pictures:
+        raise DataError(f"None of the images tried could be read. {fault}")
+    return pictures
+
+
+def as_onnx(
+    source: Source, chosen: dict[str, Any], pictures: list[Image.Image]
+) -> tuple[onnx.ModelProto, nn.Module | None]:
+    if isinstance(source.network, onnx.ModelProto):
+        return source.network, None
+    log.info("Converting the network to ONNX")
+    if isinstance(source.network, nn.Module):
+        channels = _channels(chosen, pictures)
+        return convert_module(source.network, _size(chosen, pictures), (channels, 4 - channels))
+    return convert_program(source.network), None
+
+
+def _size(chosen: dict[str, Any], pictures: list[Image.Image]) -> tuple[int, int]:
+    if "height" in chosen:
+        return chosen["height"], chosen["width"]
+    sizes = {(picture.height, picture.width) for picture in pictures}
+    if len(sizes) > 1:
+        raise ModelError(
+            "The network does not state its input size, and the images differ in theirs: "
+            "give the size that it was trained at with --size."
+        )
+    return sizes.pop()
+
+
+def _channels(chosen: dict[str, Any], pictures: list[Image.Image]) -> int:
+    if "colour" in chosen:
+        return 1 if chosen["colour"] == "grey" else 3
+    return 1 if all(picture.mode == "L" for picture in pictures) else 3
+
+
+def resolve_preprocessing(
+    model: onnx.ModelProto, chosen: dict[str, Any], pictures: list[Image.Image]
+) -> Preprocessing:
+    declared = network_input(model)
+    height, width = declared.size or _size(chosen, pictures)
+    channels = declared.channels or _channels(chosen, pictures)
+    implied = Preprocessing(height, width, "grey" if channels == 1 else "rgb")
+    if declared.element_type == onnx.TensorProto.UINT8:
+        implied = replace(implied, scale=1.0)
+    result = replace(implied, **chosen)
+    # A flat input's shape is only a guess, which the user may overrule.
+    if result.shape != implied.shape and declared.layout != "flat":
+        raise ModelError(
+            f"The network takes {implied.shape} (height, width, channels), but the options ask "
+            f"for {result.shape}."
+        )
+    return result

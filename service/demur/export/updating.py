@@ -1,0 +1,61 @@
+"""Fold more of a network's training images into a bundle's covariance."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demur.bundle import Bundle, Location, check_destination, read_bundle
+from demur.errors import DataError
+from demur.export.calibration import recalibrate
+from demur.export.fitting import Curvature
+from demur.export.splits import validation_beside
+from demur.export.targets import parse_targets
+from demur.graph.runner import Runner
+from demur.images.sets import Data, open_set
+from demur.observation import Observer
+from demur.predictor import choose_device
+
+log = logging.getLogger("demur")
+
+
+def update_bundle(
+    bundle: Location,
+    data: Data,
+    out: Location,
+    *,
+    calibration: Data | None = None,
+    device: str = "auto",
+    **targets: Any,
+) -> Bundle:
+    """Add `data` to the covariance, as if it had been there at export, and calibrate again."""
+    check_destination(Path(out))
+    old, chosen_device = read_bundle(bundle), choose_device(device)
+    wanted = parse_targets(targets, old.manifest.targets)
+    data, calibration = validation_beside(data, calibration)
+    if calibration is None:
+        raise DataError(
+            "A smaller covariance makes every answer surer, the wrong ones too, so the bundle "
+            "must be calibrated again: give images that the network never saw with --calibration."
+        )
+    added, held_out = open_set(data), open_set(calibration)
+    old.manifest.classes.numbers(held_out)  # Fail before the long part.
+    observer = Observer(old.manifest.input, Runner(old.graph, chosen_device.index))
+    curvature, repeated = Curvature(old.manifest.fitting, old.arrays, chosen_device), 0
+    for chunk in observer.stream(added, "Adding"):
+        repeated += np.isin(chunk.digests, old.arrays["used.fitting"]).sum()
+        curvature.add(chunk)
+    if repeated > len(added) / 2:
+        raise DataError(
+            f"The covariance holds {repeated:,} of these images already, and would count them "
+            "twice: give only the new ones."
+        )
+    log.info(
+        "This is not retraining: the weights, and so the network's mistakes, stay as they are. "
+        "To learn from corrected labels, export with --new-head."
+    )
+    manifest = old.manifest.model_copy(update={"fitting": curvature.fitting})
+    draft = replace(old, manifest=manifest, arrays=old.arrays | curvature.arrays())
+    return recalibrate(draft, observer, held_out, wanted, chosen_device, out)
