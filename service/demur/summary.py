@@ -13,7 +13,9 @@ def describe(bundle: Bundle) -> str:
     """What a bundle holds and promises."""
     manifest, sampling = bundle.manifest, bundle.manifest.sampling
     labels, thresholds, calibration = manifest.labels, manifest.thresholds, manifest.calibration
-    shown = ", ".join(labels[:_LABELS_SHOWN]) + (", …" if len(labels) > _LABELS_SHOWN else "")
+    shown = ", ".join(name.partition(",")[0] for name in labels[:_LABELS_SHOWN]) + (
+        ", …" if len(labels) > _LABELS_SHOWN else ""
+    )
     fitting = manifest.fitting
     layers = "the last layer" if fitting.layers == 1 else f"the last {fitting.layers} layers"
     rows = [

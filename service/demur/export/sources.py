@@ -68,10 +68,13 @@ def _way_out(path: Path) -> str:
     if path.is_dir():
         return f"{path} is a folder: name the library that saved it, as in hf:{path} or timm:{path}"
     if path.suffix.lower() in (".keras", ".h5"):
-        target = str(path.with_suffix(".onnx"))
+        script = (
+            f"import keras; m = keras.saving.load_model({str(path)!r}); "
+            "m(keras.ops.zeros((1, *m.input_shape[1:]))); "  # It must have run once.
+            f"m.export({str(path.with_suffix('.onnx'))!r}, format='onnx')"
+        )
         return (
-            f'Convert the Keras model to ONNX first: python -c "import keras; '
-            f"keras.saving.load_model({str(path)!r}).export({target!r}, format='onnx')\""
+            f'Convert the Keras model to ONNX first, with tf2onnx installed: python -c "{script}"'
         )
     if any(name.startswith("ultralytics.") for name in pickled_classes(path)):
         return f"Convert the YOLO model to ONNX first: yolo export model={path} format=onnx"

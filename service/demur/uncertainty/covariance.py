@@ -88,9 +88,8 @@ class KroneckerCovariance:
         return self.moments, self.class_weights * self.moments[-1, -1]
 
     def project(self, features: Tensor) -> Tensor:
-        leading = features @ self.eigenvectors
-        rest = (features - leading @ self.eigenvectors.T).square().sum(1)
-        return torch.column_stack([rest, leading.square()])
+        leading = (features @ self.eigenvectors).square()
+        return torch.column_stack([(features.square().sum(1) - leading.sum(1)).relu(), leading])
 
     def logit_covariance(self, projected: Tensor, prior_precision: float | Tensor) -> Tensor:
         curvature = torch.outer(self.eigenvalues, self.class_weights)

@@ -25,7 +25,7 @@ from demur.uncertainty.activations import Activations
 from demur.uncertainty.gaussians import ClassGaussians
 
 _NEIGHBOURS = 5
-_STORED_FEATURES = 2048
+_STORED_IMAGES, _STORED_VALUES = 2048, 2**21  # Each answer reads them all.
 _MOST_CLASSES = 128
 _DISTANCE_WEIGHT, _RATIO_WEIGHT, _NEIGHBOUR_WEIGHT, _ENERGY_WEIGHT = 0.05, 0.5, 0.3, 0.15
 _SKILL_POWER = 4
@@ -64,8 +64,9 @@ class Novelty:
         widths = [2 * seen.thumbnail[0].numel(), *hidden_widths, seen.features.shape[1]]
         gaussians = ClassGaussians.fit(values, classes, shifts, widths)
 
-        some_copies = copies.features[: min(_STORED_FEATURES, len(values)) // 4]
-        stored = torch.cat([some_copies, seen.features[: _STORED_FEATURES - len(some_copies)]])
+        room = min(_STORED_IMAGES, _STORED_VALUES // widths[-1])
+        some_copies = copies.features[: min(room, len(values)) // 4]
+        stored = torch.cat([some_copies, seen.features[: room - len(some_copies)]])
         nearest = gaussians.squared_distances(_tap_values(unseen)).argmin(2)
         agreement = (nearest == unseen.logits[:, present].argmax(1)).float().mean(1)
         skill = (agreement - 1 / len(present)).clamp(min=1e-3)

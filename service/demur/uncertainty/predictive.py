@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 MOST_CLASSES_SAMPLED = 64
+_LEADERS = 32
+"""How many classes are sampled for each image where there are more than that."""
 _SAMPLES_IN_CACHE = 1 << 18
 _SAMPLES_ON_GPU = 1 << 26
 
@@ -62,7 +64,7 @@ def _leaders_and_tail(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
     """Sample the leading classes. The others are many and small, so their sum hardly varies: they
     act as one more class, in which each has its expected weight, exp(μ + σ²/2)."""
     log_weights = torch.addcmul(mean, std, std, value=0.5)
-    leaders = log_weights.topk(MOST_CLASSES_SAMPLED - 1).indices
+    leaders = log_weights.topk(_LEADERS).indices
     tail = log_weights.scatter(1, leaders, -torch.inf)
     samples = sample_logits(mean.gather(1, leaders), std.gather(1, leaders), noise[leaders])
     together = tail.logsumexp(1)[:, None, None].expand(-1, 1, noise.shape[1])
