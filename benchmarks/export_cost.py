@@ -1,5 +1,6 @@
 """Export's time and peak memory with ten times the images, beside one pass over them."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -60,6 +61,9 @@ def one_pass(examples: list[Example]) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the name of the case to run")
+    only = parser.parse_args().only
     training, calibration = datasets.mnist_training_and_calibration()
     digits, held_out_digits = as_files(training, "train"), as_files(calibration[:2000], "val")
     onnx.save(convert_module(datasets.paper_network(), (28, 28), [1])[0], FOLDER / "paper.onnx")
@@ -75,6 +79,8 @@ def main() -> None:
     }
     rows = [["", "images", "seconds", "peak MB", "fixed cost, s", "added time / one pass"]]
     for name, (model, examples, held_out) in cases.items():
+        if only not in name:
+            continue
         tenth = examples[::10]
         (few, few_memory), (many, memory) = (export(model, x, held_out) for x in (tenth, examples))
         each = (many - few) / (len(examples) - len(tenth))

@@ -4,7 +4,9 @@ import csv
 import io
 import logging
 import re
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
 
 from demur.errors import DataError
 from demur.images.example import Example
@@ -28,14 +30,14 @@ def read_table(path: Path) -> list[Example]:
         raise DataError(f"{path} has no column of image paths, such as cats/1.jpg.")
     header, body = rows[first - 1][1] if first else [], rows[first:]
     file, label, group = _columns(path, header, body)
-    examples = []
+    examples, folder = [], path.parent
     for line, cells in body:
         if cells == header:
             continue
         values = dict(enumerate(cells))
         if not _names_images([values.get(file, "")]):
             raise DataError(f"{path}, line {line}: column {file + 1} names no image file.")
-        image = path.parent / values[file].replace("\\", "/")
+        image = folder / values[file].replace("\\", "/")
         labelled = None if label is None else values.get(label) or None
         grouped = None if group is None else values.get(group) or None
         examples.append(Example(str(image), image, labelled, grouped))
@@ -55,17 +57,17 @@ def _rows(path: Path) -> list[Row]:
     """The non-empty rows, split at the delimiter that sets the most image paths apart."""
     text = read_text(path)
 
-    def split(delimiter: str) -> list[Row]:
+    def split(delimiter: str) -> Iterator[Row]:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        return [(line, cells) for line, cells in rows if any(cells)]
+        rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+        return ((line, cells) for line, cells in rows if any(cells))
 
-    def merit(rows: list[Row]) -> tuple[int, int]:
-        widths = [len(cells) for _, cells in rows if _names_images(cells)]
+    def merit(delimiter: str) -> tuple[int, int]:
+        widths = [len(cells) for _, cells in islice(split(delimiter), 100) if _names_images(cells)]
         return len(widths), min(widths, default=0)
 
     try:
-        return max(map(split, _DELIMITERS), key=merit)
+        return list(split(max(_DELIMITERS, key=merit)))
     except csv.Error as error:
         raise DataError(f"{path} is not a readable CSV file: {error}.") from None
 
@@ -94,4 +96,4 @@ def _columns(path: Path, header: list[str], body: list[Row]) -> tuple[int, int |
 
 
 def _names_images(cells: list[str]) -> bool:
-    return any(PureWindowsPath(cell).suffix.lower() in IMAGE_SUFFIXES for cell in cells)
+    return any(cell[cell.rfind(".") :].lower() in IMAGE_SUFFIXES for cell in cells)
