@@ -84,7 +84,8 @@ def main() -> None:
         tenth = examples[::10]
         (few, few_memory), (many, memory) = (export(model, x, held_out) for x in (tenth, examples))
         each = (many - few) / (len(examples) - len(tenth))
-        ratio = each / (one_pass(tenth) / len(tenth))
+        timed = examples if many < 60 else tenth
+        ratio = each / (one_pass(timed) / len(timed))
         rows.append([name, f"{len(tenth):,}", f"{few:.1f}", f"{few_memory:.0f}", "", ""])
         figures = f"{many:.1f}", f"{memory:.0f}", f"{few - each * len(tenth):.1f}", f"{ratio:.2f}"
         rows.append(["", f"{len(examples):,}", *figures])

@@ -1,5 +1,6 @@
 """What each command does with its arguments. Imports wait, so that `--help` is instant."""
 
+import gc
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,9 @@ def serve(**options: Any) -> None:
 
 
 def export(**options: Any) -> None:
-    print(demur.describe(demur.export_bundle(**options)))
+    export_bundle = demur.export_bundle
+    gc.freeze()  # Listing a large set would otherwise keep the collector walking torch's objects.
+    print(demur.describe(export_bundle(**options)))
 
 
 def calibrate(**options: Any) -> None:
