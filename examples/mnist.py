@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import demur
 from demur.images.example import Example
 from demur.images.sets import open_set
 
@@ -17,11 +18,18 @@ TRAINED_ON = 50_000
 """The network never sees the last 10,000 training images: they calibrate it."""
 
 
-def arguments(description: str | None, out: str) -> argparse.Namespace:
+def train_and_export(
+    train: Callable[[list[Example]], nn.Module], description: str | None, out: str
+) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("mnist", type=Path, help="the folder with MNIST's four .gz files")
     parser.add_argument("--out", type=Path, default=Path(out), help="default: %(default)s")
-    return parser.parse_args()
+    options = parser.parse_args()
+    training, calibration = training_and_calibration(options.mnist)
+    bundle = demur.export_bundle(
+        train(training), training, options.out, calibration=calibration, background=0
+    )
+    print(demur.describe(bundle))
 
 
 def training_and_calibration(folder: Path) -> tuple[list[Example], list[Example]]:

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-import demur
 from demur.images.example import Example
 from examples import mnist
 
@@ -49,9 +48,4 @@ def train(examples: list[Example]) -> nn.Module:
 
 
 if __name__ == "__main__":
-    options = mnist.arguments(__doc__, "model_artifacts/digits")
-    training, calibration = mnist.training_and_calibration(options.mnist)
-    bundle = demur.export_bundle(
-        train(training), training, options.out, calibration=calibration, background=0
-    )
-    print(demur.describe(bundle))
+    mnist.train_and_export(train, __doc__, "model_artifacts/digits")

@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-import demur
 from demur.images.example import Example
 from examples import mnist
 
@@ -37,9 +36,4 @@ def train(examples: list[Example]) -> nn.Sequential:
 
 
 if __name__ == "__main__":
-    options = mnist.arguments(__doc__, "build/paper")
-    training, calibration = mnist.training_and_calibration(options.mnist)
-    bundle = demur.export_bundle(
-        train(training), training, options.out, calibration=calibration, background=0
-    )
-    print(demur.describe(bundle))
+    mnist.train_and_export(train, __doc__, "build/paper")

@@ -120,6 +120,8 @@ def test_workers_agree_on_one_version_and_a_hung_one_can_be_stopped(mlp_bundle, 
 
         for worker in server.workers():
             os.kill(worker, signal.SIGSTOP)
-        wait_until(
-            lambda: server.process.send_signal(signal.SIGINT) or server.process.poll() == 0, 15
-        )
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(0.5)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(15) == 0

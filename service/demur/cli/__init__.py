@@ -1,5 +1,6 @@
 """The `demur` command: a thin layer over the package's public functions."""
 
+import io
 import logging
 import os
 import sys
@@ -14,6 +15,8 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(parser().parse_args(argv))
     command = options.pop("command")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("demur").setLevel(logging.INFO)
     try:

@@ -13,6 +13,7 @@ from demur.cli import commands
 from demur.server.settings import Settings
 
 _DATA_FORMS = "class folders, a flat folder, a .csv, an .npz or an IDX images file"
+_UNSEEN = "images that the network never saw"
 _DEVICES = "auto, cpu, cuda or cuda:N"
 
 
@@ -72,7 +73,7 @@ def _export(command: ArgumentParser) -> None:
     add("--data", required=True, help=f"images to fit on, usually the training set: {_DATA_FORMS}")
     add("--out", required=True, metavar="BUNDLE", help="the folder to write")
     held_out = command.add_mutually_exclusive_group().add_argument
-    held_out("--calibration", metavar="DATA", help="images that the network never saw")
+    held_out("--calibration", metavar="DATA", help=_UNSEEN)
     held_out("--unseen", action="store_true", help="the network saw none of --data, so split it")
     add("--new-head", action="store_true", help="fit a new last layer to the classes of --data")
     add(
@@ -111,23 +112,18 @@ def _export(command: ArgumentParser) -> None:
     )
 
 
-def _calibrate(command: ArgumentParser) -> None:
+def _calibrate(command: ArgumentParser, data: str = _UNSEEN) -> None:
     add = command.add_argument
     add("bundle", metavar="BUNDLE")
-    add("--data", required=True, help=f"images that the network never saw: {_DATA_FORMS}")
+    add("--data", required=True, help=f"{data}: {_DATA_FORMS}")
     add("--out", required=True, metavar="BUNDLE", help="the folder to write; it may be BUNDLE")
     _device(command)
     _targets(command)
 
 
 def _update(command: ArgumentParser) -> None:
-    add = command.add_argument
-    add("bundle", metavar="BUNDLE")
-    add("--data", required=True, help=f"more of the network's training images: {_DATA_FORMS}")
-    add("--calibration", metavar="DATA", help="images that the network never saw")
-    add("--out", required=True, metavar="BUNDLE", help="the folder to write; it may be BUNDLE")
-    _device(command)
-    _targets(command)
+    _calibrate(command, data="more of the network's training images")
+    command.add_argument("--calibration", metavar="DATA", help=_UNSEEN)
 
 
 def _evaluate(command: ArgumentParser) -> None:

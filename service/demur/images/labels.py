@@ -56,7 +56,10 @@ class Classes:
 def read_names(names: Names) -> list[str]:
     """Class names in the order of the outputs: a file with one a line, or the names themselves."""
     if isinstance(names, str | PathLike):
-        return [line.strip() for line in read_text(Path(names)).splitlines() if line.strip()]
+        lines = [line.strip() for line in read_text(Path(names)).splitlines() if line.strip()]
+        if not lines:
+            raise DataError(f"{names} holds no class names.")
+        return lines
     return list(names)
 
 
@@ -91,4 +94,4 @@ def _unique(pairs: Iterable[tuple[int, str]]) -> dict[str, int]:
 def _plain(name: str) -> str:
     if name.isdecimal():
         return str(int(name))
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()

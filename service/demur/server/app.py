@@ -113,7 +113,7 @@ class Service:
         return Model(name=name, hardware=predictor.hardware, **dict(predictor.manifest))
 
     async def liveness(self) -> Status:
-        """Answers for as long as the service runs."""
+        """Answers whenever a worker can."""
         return {"status": "ok"}
 
     async def readiness(self) -> Status:
