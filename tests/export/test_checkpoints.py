@@ -29,6 +29,7 @@ def loaded(content, folder):
         STATE,
         under("module."),
         under("_orig_mod."),
+        STATE | {"criterion.weight": torch.ones(3)},
         {
             "epoch": 3,
             "model_state_dict": STATE,
@@ -40,7 +41,7 @@ def loaded(content, folder):
             "pytorch-lightning_version": "2.5.0",
         },
     ],
-    ids=["plain", "parallel", "compiled", "training loop", "Lightning"],
+    ids=["plain", "parallel", "compiled", "with a loss", "training loop", "Lightning"],
 )
 def test_checkpoints_load_with_their_own_class_count(content, tmp_path):
     torch.testing.assert_close(loaded(content, tmp_path), STATE)

@@ -10,6 +10,10 @@ import torch
 import demur
 from demur.cli import main
 from demur.errors import ModelError
+from demur.export.classes import trained_classes
+from demur.export.extractor import make_extractor
+from demur.export.sources import Source
+from demur.export.splits import choose_sets
 from tests import networks
 from tests.files import write_folder
 
@@ -75,3 +79,24 @@ def test_expected_accuracy(export, mlp, tmp_path):
         export(mlp, expect_accuracy=0.99)
     assert not (tmp_path / "b").exists()
     assert export(mlp, expect_accuracy=0.8).manifest.calibration.accuracy >= 0.8
+
+
+def test_a_hubs_preprocessing_is_not_trusted_for_the_users_weights(mlp, mnist):
+    published = {"mean": (0.5,), "std": (0.5,), "fit": "crop", "resize": 36}
+    source = Source(networks.mlp_graph(mlp), published, retrained=True)
+    sets = choose_sets(mnist[1000:1600], None, unseen=True)
+    with pytest.raises(
+        ModelError, match=r"\n  --mean 0\.0 --std 1\.0 --fit stretch --size 28x28\n"
+    ):
+        trained_classes(make_extractor(source, sets.fitting, {}), sets, None, check_accuracy=True)
+
+
+def test_wrong_calibration_labels_stop_export_and_recalibration(
+    mlp_onnx, mlp_bundle, mnist, tmp_path
+):
+    shifted = [replace(e, label=str((int(e.label) + 1) % 10)) for e in mnist[2000:2500]]
+    with pytest.raises(ModelError, match="another order"):
+        demur.export_bundle(mlp_onnx, mnist[:300], tmp_path / "b", calibration=shifted)
+    with pytest.raises(demur.DemurError, match="check their labels"):
+        demur.calibrate_bundle(mlp_bundle, shifted, tmp_path / "b")
+    assert not (tmp_path / "b").exists()

@@ -24,6 +24,7 @@ WEIGHTS = {
     "kernel": W[..., None, None],
     "b": B,
     "one": W[:1],
+    "minus": np.float32(-1),
     "row": np.array([1, 3]),
     "planes": np.array([0, 3, 4, 4]),
 }
@@ -179,5 +180,38 @@ def test_inner_layers_give_their_weights_inputs_and_slopes():
     assert extractor.weights[1][:, :-1] == pytest.approx(W)
     assert inputs == pytest.approx(POOLED, abs=1e-6)
     assert slopes == pytest.approx(sigmoid * (1 + LOGITS * (1 - sigmoid)), abs=1e-3)
-    with pytest.raises(ModelError, match=r"Flatten node 'f'.*--layers 2"):
+    with pytest.raises(ModelError, match=r"Flatten node 'f'.*at most 2"):
         make_extractor(Source(model), examples, {}, layers=3)
+
+
+def test_of_an_embedding_and_an_answer_the_answer_is_taken():
+    outputs = "float[N, 5] e, float[N, 3] y"
+    model = graph(
+        f"({NCHW} x) => ({outputs}) {{ {POOL} e = Gemm(f, wt) y = Gemm(e, w) }}", **WEIGHTS
+    )
+    extractor = make_extractor(Source(model), [Example("", image) for image in IMAGES], {})
+    assert extractor.weights[0].shape == (3, 6)
+
+
+def test_an_answer_that_is_turned_round_is_refused():
+    with pytest.raises(ModelError, match="Mul node 'y'"):
+        extracted(NCHW, f"{POOL} z = Gemm<transB = 1>(f, one) s = Sigmoid(z) y = Mul(s, minus)")
+
+
+def test_a_lone_logit_squeezed_to_a_scalar():
+    extractor = extracted(
+        "float[1, 3, 4, 4]", f"{POOL} z = Gemm<transB = 1>(f, one) y = Squeeze(z)"
+    )
+    assert probabilities(extractor) == pytest.approx(
+        softmax(POOLED @ W[:1].T * [0, 1], 1), abs=1e-5
+    )
+
+
+def test_inner_layers_in_float16():
+    body = f"{POOL} a = Gemm(f, wt, b) h = Relu(a) y = Gemm(h, w)"
+    halves = {name: WEIGHTS[name].astype(np.float16) for name in ("w", "wt", "b")}
+    model = graph(f"(float16[N, 3, 4, 4] x) => (float16[N, 3] y) {{ {body} }}", **halves)
+    extractor = make_extractor(
+        Source(model), [Example("", image) for image in IMAGES], {}, layers=2
+    )
+    assert Runner(extractor.graph).run(IMAGES)[3] == pytest.approx(1.0 * (LOGITS > 0), abs=1e-3)

@@ -83,7 +83,16 @@ def recalibrate(
             tunes |= [example in drawn for example in observed.examples]
         tuned = tune(bundle, observed.rows(tunes), device)
     held_out = observed.rows(unseen & ~tunes).chunks()
-    return write_with_report(out, *calibrated(tuned, held_out, targets, len(examples), device))
+    new, scored = calibrated(tuned, held_out, targets, len(examples), device)
+    earlier, known = bundle.manifest.calibration, scored.labels != UNLABELLED
+    if earlier and earlier.accuracy and known.any():
+        accuracy = np.mean(scored.logits.argmax(1)[known] == scored.labels[known])
+        if accuracy < earlier.accuracy / 3:
+            raise DataError(
+                f"The network is right on {accuracy:.1%} of these images, and was on "
+                f"{earlier.accuracy:.1%} of those before: check their labels."
+            )
+    return write_with_report(out, new, scored)
 
 
 def calibrated(

@@ -32,13 +32,18 @@ def pickled_classes(path: Path) -> list[str]:
 def load_weights(network: nn.Module, path: Path) -> None:
     """The last layer takes the number of classes that the file has."""
     state = _matching_state(dict(_tensors(_read(path))), network, path)
+    # A Lightning module keeps its loss, and so any class weights, beside its layers.
+    state = {
+        k: x for k, x in state.items() if not k.startswith(("criterion.", "loss.", "loss_fn."))
+    }
     _resize_heads(network, state)
     try:
         network.load_state_dict(state)
     except RuntimeError as error:
         faults = [line.strip() for line in str(error).splitlines()[1:]]
         raise ModelError(
-            f"The weights in {path} do not fit the network. {' '.join(faults[:_NAMED])[:600]}"
+            f"The weights in {path} do not fit the network. {' '.join(faults[:_NAMED])[:600]} "
+            "If you changed its layers, build it in a function and give that as module:callable."
         ) from None
 
 
@@ -84,10 +89,9 @@ def _matching_state(found: dict[str, Tensor], network: nn.Module, path: Path) ->
 
 
 def _resize_heads(network: nn.Module, state: dict[str, Tensor]) -> None:
-    layers = {n: m for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
-    classes = [len(layer.weight) for layer in layers.values()][-1:]
-    for name, layer in layers.items():  # Auxiliary classifiers change with the main one.
-        if [len(layer.weight)] != classes:
+    """A hidden layer of another width would not fit the next one, so only heads get through."""
+    for name, layer in network.named_modules():
+        if not isinstance(layer, nn.Linear | nn.Conv2d):
             continue
         for part, own in list(layer.named_parameters(recurse=False)):
             saved = state.get(f"{name}.{part}".lstrip("."), own)
@@ -97,6 +101,7 @@ def _resize_heads(network: nn.Module, state: dict[str, Tensor]) -> None:
 
 def _not_weights(path: Path) -> ModelError:
     return ModelError(
-        f"{path} is not safetensors, a state dict or a checkpoint that holds one. If it is a whole "
-        "pickled model, save its weights alone: torch.save(model.state_dict(), path)."
+        f"{path} holds no weights that can be read without running code. If it is a whole "
+        "pickled model, or has other objects in it, save the weights alone: "
+        "torch.save(model.state_dict(), path)."
     )

@@ -8,8 +8,13 @@ from demur.export.extractor import Extractor
 from demur.export.hubs import IMAGENET_CLASSES, imagenet
 from demur.export.splits import Sets
 from demur.images.labels import Classes, possible_names
+from demur.images.streaming import batch_size
 
-_TRIAL_IMAGES, _IMAGES_TO_COMPARE_ON = 100, 256
+_TRIAL_IMAGES = 100
+_BATCHES_TO_COMPARE_ON, _FEWEST_TO_COMPARE_ON = (
+    32,
+    256,
+)  # Small images are cheap, so more are tried.
 
 
 def trained_classes(
@@ -30,12 +35,16 @@ def trained_classes(
     scaling = extractor.stated.isdisjoint({"scale", "mean", "std"})
     geometry = extractor.stated.isdisjoint({"fit", "resize"})
     labelled = any(example.label is not None for example in sets.fitting)
-    count = _IMAGES_TO_COMPARE_ON if scaling or geometry else _TRIAL_IMAGES
+    enough = max(
+        _FEWEST_TO_COMPARE_ON, _BATCHES_TO_COMPARE_ON * batch_size(extractor.preprocessing)
+    )
+    count = enough if scaling or geometry else _TRIAL_IMAGES
     trial = Trial(extractor, sets.fitting if labelled else sets.tuning, count)
     if not len(trial):
         return candidates[0]
     classes = trial.likeliest(candidates)
-    trial.check_preprocessing(classes, scaling, geometry)
+    if len(found) > 1:  # With one class, any bias towards it would win.
+        trial.check_preprocessing(classes, scaling, geometry)
     if check_accuracy:
         trial.check_accuracy(classes)
     return classes

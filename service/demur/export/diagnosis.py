@@ -1,9 +1,11 @@
 """Try the network on a few labelled images, to catch wrong preprocessing or a wrong class order."""
 
+import logging
 import random
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -18,7 +20,7 @@ from demur.export.extractor import Extractor
 from demur.graph.inputs import with_scaling
 from demur.graph.runner import Runner
 from demur.images.example import Example
-from demur.images.labels import Classes
+from demur.images.labels import UNLABELLED, Classes
 from demur.images.preprocessing import Preprocessing
 from demur.images.streaming import batch_size, decoded_batches
 
@@ -26,7 +28,8 @@ _CLEAR_WIN = 0.005
 """The sign test's level. It is strict because a dozen alternatives each get a chance."""
 _LEAST_GAIN = 8  # Fewer mended answers could not reach that level.
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_FOR_ANY: list[dict[str, Any]] = [{"mean": (0.5,), "std": (0.5,)}, {"scale": 1.0}]
+_UNSCALED: dict[str, Any] = {"scale": 1 / 255, "mean": (0.0,), "std": (1.0,)}
+_FOR_ANY: list[dict[str, Any]] = [{}, {"mean": (0.5,), "std": (0.5,)}, {"scale": 1.0}]
 _FOR_GREY: list[dict[str, Any]] = [
     {"mean": (0.1307,), "std": (0.3081,)},  # MNIST's.
     {"mean": (0.449,), "std": (0.226,)},  # ImageNet's, averaged.
@@ -39,8 +42,11 @@ _FOR_COLOUR: list[dict[str, Any]] = [
     {"colour": "bgr", "scale": 1.0, "mean": (103.939, 116.779, 123.68)},  # Caffe's.
     {"colour": "bgr", **_IMAGENET},
 ]
+_FITS: list[dict[str, Any]] = [{"fit": "stretch"}, {"fit": "crop"}, {"fit": "pad", "background": 0}]
 
 Rows = NDArray[np.intp]
+
+log = logging.getLogger("demur")
 
 
 class Trial:
@@ -68,53 +74,28 @@ class Trial:
     def check_preprocessing(self, classes: Classes, scaling: bool, geometry: bool) -> None:
         """Stop if one of the usual ways clearly beats the default, in the respects asked for."""
         default, best = self._extractor.preprocessing, dict[str, Any]()
-        if scaling:
-            usual = _FOR_ANY + (_FOR_GREY if default.colour == "grey" else _FOR_COLOUR)
-            best = self._winner(best, usual, classes)
-        if geometry:
-            margin = round(max(default.height, default.width) / 0.875)
-            fits: list[dict[str, Any]] = [
-                {"fit": "crop"},
-                {"fit": "crop", "resize": margin},
-                {"fit": "pad", "background": 0},
-            ]
-            best = self._winner(best, [best | fit for fit in fits], classes)
+        usual = _FOR_ANY + (_FOR_GREY if default.colour == "grey" else _FOR_COLOUR)
+        scalings = [_UNSCALED | {"colour": default.colour} | way for way in usual if scaling]
+        margin = round(max(default.height, default.width) / 0.875)
+        ways = [*_FITS, {"fit": "crop", "resize": margin}]
+        fits = [
+            {"resize": None, "background": default.background} | way for way in ways if geometry
+        ]
+        # A wrong fit can favour a wrong scaling, so the scalings get a second turn.
+        for rivals in (scalings, fits, scalings):
+            best = self._winner(best, [best | rival for rival in rivals], classes)
         if best:
             before, after = (self._right(change, classes).mean() for change in ({}, best))
+            scale = Fraction(default.scale).limit_denominator(1000)
             raise ModelError(
-                f"The network is right on {before:.1%} of {len(self)} images with the default "
-                f"preprocessing, and on {after:.1%} with\n  {_as_options(best)}\nExport again with "
-                "those options, or with the ones that it was trained with. To insist on the "
-                "default, give --scale 1/255 --fit stretch."
+                f"The network is right on {before:.1%} of {len(self):,} images with the default "
+                f"preprocessing, and on {after:.1%} with\n  {_as_options(best, default)}\n"
+                "Export again with those options, or with the ones that it was trained with. "
+                f"To insist on the default, give --scale {scale} --fit {default.fit}."
             )
 
     def check_accuracy(self, classes: Classes) -> None:
-        """Stop if the answers bear little or the wrong relation to the labels."""
-        labels, predicted = classes.numbers(self._examples), self._predicted({})
-        accuracy, names = np.mean(predicted == labels), classes.names
-        swaps = {}
-        for label in np.unique(labels):
-            answers = predicted[labels == label]
-            ((answer, count),) = Counter(answers.tolist()).most_common(1)
-            if answer != label and count >= max(5, 0.7 * len(answers)):
-                swaps[answer] = f"{names[label]!r} comes out as {names[answer]!r}"
-        chance = np.mean(predicted[:, None] == labels) if np.ptp(labels) else 1 / len(names)
-        if len(swaps) > 1:
-            cause = (
-                f"{', '.join(list(swaps.values())[:3])}. The classes seem to be in another order: "
-                "name the outputs, one a line, in a file given with --labels."
-            )
-        elif accuracy > chance + 0.1 * (1 - chance):
-            return
-        else:
-            cause = (
-                "that is near chance. Check that the trained weights were loaded (--weights), and "
-                "that the preprocessing is the one used in training."
-            )
-        raise ModelError(
-            f"The network is right on {accuracy:.1%} of {len(self)} images: {cause} "
-            "To export it regardless, give --expect-accuracy 0."
-        )
+        check_answers(self._predicted({}), classes.numbers(self._examples), classes)
 
     def _winner(
         self, current: dict[str, Any], rivals: list[dict[str, Any]], classes: Classes
@@ -170,7 +151,43 @@ class Trial:
         return [None if isinstance(x, DemurError) else x for batch in batches for x, _ in batch]
 
 
-def _as_options(change: dict[str, Any]) -> str:
-    return " ".join(
-        f"--{name} {' '.join(map(str, np.ravel(value)))}" for name, value in change.items()
+def check_answers(predicted: Rows, labels: Rows, classes: Classes) -> None:
+    """Stop if the answers bear little or the wrong relation to the labels."""
+    predicted, labels = predicted[labels != UNLABELLED], labels[labels != UNLABELLED]
+    if not labels.size:
+        return
+    accuracy, names, swaps = np.mean(predicted == labels), classes.names, {}
+    for label in np.unique(labels):
+        answers = predicted[labels == label]
+        ((answer, count),) = Counter(answers.tolist()).most_common(1)
+        if answer != label and count >= max(5, 0.7 * len(answers)):
+            swaps[answer] = f"{names[label]!r} comes out as {names[answer]!r}"
+    said, true = (np.bincount(x, minlength=len(names)) / len(x) for x in (predicted, labels))
+    chance = said @ true if np.ptp(labels) else 1 / len(names)
+    if len(swaps) > 1:
+        cause = (
+            f"{', '.join(list(swaps.values())[:3])}. The classes seem to be in another order: "
+            "name the outputs, one a line, in a file given with --labels."
+        )
+    elif accuracy <= chance + 0.1 * (1 - chance):
+        cause = (
+            "that is near chance. Check the labels, that the trained weights were loaded "
+            "(--weights), and that the preprocessing is the one used in training."
+        )
+    else:
+        for swap in swaps.values():
+            log.warning("The class %s: check the order of the classes (--labels).", swap)
+        return
+    raise ModelError(
+        f"The network is right on {accuracy:.1%} of {len(labels):,} images: {cause} "
+        "To export it regardless, give --expect-accuracy 0."
     )
+
+
+def _as_options(change: dict[str, Any], default: Preprocessing) -> str:
+    """A published resize is dropped by giving the size again."""
+    differing = {n: v for n, v in change.items() if v != getattr(default, n)}
+    if differing.get("resize", 0) is None:
+        del differing["resize"]
+        differing |= {"fit": change["fit"], "size": f"{default.height}x{default.width}"}
+    return " ".join(f"--{n} {' '.join(map(str, np.ravel(v)))}" for n, v in differing.items())

@@ -39,7 +39,7 @@ class Extractor:
     weights: list[NDArray[np.float32]]
     """Of the uncertain layers, from the last back; none where a new head is to be fitted."""
     stated: frozenset[str] = frozenset()
-    """The fields of `preprocessing` that the user or the network's author gave."""
+    """The fields of `preprocessing` that whoever trained the weights gave."""
 
 
 def make_extractor(
@@ -70,7 +70,8 @@ def make_extractor(
     graph = _feature_graph(model, head, _outputs(head, pixels, hidden, inner), batch, logits)
     weights = [_per_class(head), *(layer.weights for layer in inner)][:layers]
     widths, width = [tap.width for tap in hidden], head.weights.shape[1] - 1
-    return Extractor(graph, preprocessing, widths, width, weights, frozenset(chosen))
+    stated = frozenset(stated_fields({}, options) if source.retrained else chosen)
+    return Extractor(graph, preprocessing, widths, width, weights, stated)
 
 
 def _outputs(

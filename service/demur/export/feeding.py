@@ -25,7 +25,8 @@ log = logging.getLogger("demur")
 
 def stated_fields(published: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     # The author's resize was meant for the author's size and fit.
-    stale = {"resize"} if options.keys() & {"size", "fit"} else set()
+    refitted = options.get("fit", published.get("fit")) != published.get("fit")
+    stale = {"resize"} if refitted or "size" in options else set()
     chosen = {name: value for name, value in published.items() if name not in stale} | options
     if "size" in chosen:
         chosen["height"], chosen["width"] = np.broadcast_to(chosen.pop("size"), 2).tolist()

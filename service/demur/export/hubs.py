@@ -16,6 +16,11 @@ Published = tuple[nn.Module, dict[str, Any], list[str] | None]
 
 
 IMAGENET_CLASSES = 1000
+# What torchvision sets when it loads its own weights, as fine-tuning did. No state dict shows it.
+_AS_PRETRAINED = {
+    "googlenet": {"transform_input": True, "aux_logits": False, "init_weights": False},
+    "inception_v3": {"transform_input": True, "init_weights": False},
+}
 
 
 def imagenet() -> Classes:
@@ -56,7 +61,11 @@ def _from_torchvision(name: str, pretrained: bool) -> Published:
     models = _library("torchvision").models
     try:
         published = models.get_model_weights(name).DEFAULT
-        network = models.get_model(name, weights=published if pretrained else None)
+        network = (
+            models.get_model(name, weights=published)
+            if pretrained
+            else models.get_model(name, **_AS_PRETRAINED.get(name, {}))
+        )
     except Exception as error:
         raise ModelError(f"torchvision cannot load {name!r}: {error}") from None
     transform = published.transforms()

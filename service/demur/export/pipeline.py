@@ -13,6 +13,7 @@ from demur.errors import DataError, ModelError
 from demur.evaluation.scoring import Scored
 from demur.export.calibration import calibrated, observe_unseen, write_with_report
 from demur.export.classes import new_classes, trained_classes
+from demur.export.diagnosis import check_answers
 from demur.export.extractor import Extractor, make_extractor
 from demur.export.feeding import PREPROCESSING_OPTIONS
 from demur.export.fitting import Curvature, Sampler, fit_head, fit_novelty, plan_fitting
@@ -65,14 +66,17 @@ def export_bundle(
     if new_head:
         classes = new_classes(sets, given)
     else:
-        # A network's own names no longer apply once fine-tuning has changed its classes.
-        own = source.names if len(source.names or ()) == len(extractor.weights[0]) else None
+        # Fine-tuning may have changed the classes that the network's author named.
+        stale = source.retrained and len(source.names or ()) != len(extractor.weights[0])
+        own = None if stale else source.names
         classes = trained_classes(extractor, sets, given or own, expect_accuracy is None)
     del source  # A large network would otherwise stay in memory twice.
     observer = Observer(extractor.preprocessing, Runner(extractor.graph, chosen_device.index))
     bundle, scored = fit_bundle(
         extractor, observer, sets, classes, covariance, targets, chosen_device
     )
+    if expect_accuracy is None and not new_head:
+        check_answers(scored.logits.argmax(1), scored.labels, classes)
     accuracy = bundle.manifest.calibration and bundle.manifest.calibration.accuracy
     if expect_accuracy and (accuracy or 0) < expect_accuracy:
         raise ModelError(

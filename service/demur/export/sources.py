@@ -5,7 +5,7 @@ import importlib
 import sys
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ class Source:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """The fields of `Preprocessing` that the network's author states."""
     names: list[str] | None = None
+    retrained: bool = False
+    """Whether the weights are the user's, so that the author's statements may no longer hold."""
 
 
 def open_model(model: Model, weights: str | PathLike[str] | None = None) -> Source:
@@ -42,7 +44,7 @@ def open_model(model: Model, weights: str | PathLike[str] | None = None) -> Sour
         if not isinstance(source.network, nn.Module):
             raise ModelError(f"{model} holds its own weights: leave out --weights.")
         load_weights(source.network, Path(weights))
-    return source
+    return replace(source, retrained=weights is not None)
 
 
 def _open(model: str, pretrained: bool) -> Source:
@@ -101,7 +103,9 @@ def _open_onnx(path: Path) -> Source:
         ) from None
     metadata = {entry.key: _literal(entry.value) for entry in network.metadata_props}
     names = next((metadata[key] for key in _NAME_KEYS if key in metadata), None)
-    if isinstance(names, dict):
+    if isinstance(names, str | tuple):
+        names = [name.strip() for name in names.split(",")] if isinstance(names, str) else [*names]
+    elif isinstance(names, dict):
         names = (
             [names[key] for key in sorted(names, key=int)]
             if all(str(k).isdecimal() for k in names)

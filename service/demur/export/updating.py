@@ -14,6 +14,7 @@ from demur.export.fitting import Curvature
 from demur.export.splits import validation_beside
 from demur.export.targets import parse_targets
 from demur.graph.runner import Runner
+from demur.images.labels import UNLABELLED
 from demur.images.sets import Data, open_set
 from demur.observation import Observer
 from demur.predictor import choose_device
@@ -41,7 +42,9 @@ def update_bundle(
             "must be calibrated again: give images that the network never saw with --calibration."
         )
     added, held_out = open_set(data), open_set(calibration)
-    old.manifest.classes.numbers(held_out)  # Fail before the long part.
+    labelled = np.any(old.manifest.classes.numbers(held_out) != UNLABELLED)
+    if not labelled and old.manifest.calibration and old.manifest.calibration.labelled:
+        raise DataError("The probabilities must be tuned again, so --calibration needs labels.")
     observer = Observer(old.manifest.input, Runner(old.graph, chosen_device.index))
     curvature, repeated = Curvature(old.manifest.fitting, old.arrays, chosen_device), 0
     for chunk in observer.stream(added, "Adding"):
@@ -51,6 +54,10 @@ def update_bundle(
         raise DataError(
             f"The covariance holds {repeated:,} of these images already, and would count them "
             "twice: give only the new ones."
+        )
+    if repeated:
+        log.warning(
+            "About %d of these images were in the covariance, and now count twice.", repeated
         )
     log.info(
         "This is not retraining: the weights, and so the network's mistakes, stay as they are. "

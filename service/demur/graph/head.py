@@ -1,5 +1,7 @@
 """Find the last linear layer of a classifier, and the features that feed it."""
 
+import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,8 @@ _POOLS = frozenset({"GlobalAveragePool", "AveragePool", "ReduceMean"})
 _RESHAPES = frozenset(
     {"Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 )
+
+log = logging.getLogger("demur")
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,22 @@ class Head:
 
 
 def find_head(model: ModelProto, batch: NDArray[np.uint8]) -> Head:
-    """The head of the first output that has one. `batch` is any input."""
-    faults = []
-    for output in model.graph.output:
+    """`batch` is any input. Of several outputs, the answer comes after embeddings."""
+    place = {name: index for index, node in enumerate(model.graph.node) for name in node.output}
+
+    def merit(name: str) -> tuple[bool, int]:
+        return bool(re.search("logit|prob|score", name, re.IGNORECASE)), place.get(name, -1)
+
+    outputs, faults = [output.name for output in model.graph.output], []
+    for output in sorted(outputs, key=merit, reverse=True):
         try:
-            return _head_of(model, output.name, batch)
+            head = _head_of(model, output, batch)
         except ModelError as fault:
             faults.append(fault)
+        else:
+            if len(outputs) > 1:
+                log.warning("Of the outputs %s, %r is taken as the answer.", outputs, output)
+            return head
     raise faults[0]
 
 
@@ -66,6 +79,12 @@ def _head_of(model: ModelProto, output: str, batch: NDArray[np.uint8]) -> Head:
         if before is None:
             raise _no_head(node)
         if node.op_type in _LINKS or (node.op_type == "Log" and before.op_type in _LINKS):
+            for step in arithmetic:  # Such as 1 − p, which turns the answer round.
+                if (
+                    step.op_type in ("Mul", "Div")
+                    and _operand(model, step, varying, batch).min() < 0
+                ):
+                    raise _no_head(step)
             logits, arithmetic = live[0], []
         elif _is_affine(node, live):
             arithmetic.append(node)
@@ -79,7 +98,7 @@ def _head_of(model: ModelProto, output: str, batch: NDArray[np.uint8]) -> Head:
         raise _no_head(node)
     weights = linear_weights(model, node, batch)
     for step in reversed(arithmetic):
-        (value,) = _constants(model, list(set(step.input) - varying), batch)
+        value = _operand(model, step, varying, batch)
         if step.op_type in ("Add", "Sub"):
             weights[:, -1] += value.ravel() * (1 if step.op_type == "Add" else -1)
         else:
@@ -109,6 +128,12 @@ def linear_weights(
     return np.column_stack([matrix * attributes.get("alpha", 1), offsets]).astype(np.float32)
 
 
+def _operand(
+    model: ModelProto, node: NodeProto, varying: set[str], batch: NDArray[np.uint8]
+) -> NDArray[Any]:
+    return _constants(model, list(set(node.input) - varying), batch)[0]
+
+
 def _constants(model: ModelProto, names: list[str], batch: NDArray[np.uint8]) -> list[NDArray[Any]]:
     """Exporters wrap weights in transposes and casts, so let the runtime work them out."""
     size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or 1
@@ -118,6 +143,6 @@ def _constants(model: ModelProto, names: list[str], batch: NDArray[np.uint8]) ->
 def _no_head(node: NodeProto) -> ModelError:
     return ModelError(
         f"The network's output comes through {node.op_type} node {node.name or node.output[0]!r}, "
-        "not from a linear layer with fixed weights. Export the network up to its logits, or fit "
-        "a layer to its output with --new-head."
+        "not from a linear layer with fixed weights. Export the float network up to its logits, "
+        "or fit a layer to its output with --new-head."
     )

@@ -37,10 +37,16 @@ class InnerLayer:
         return [nodes.add("Cast", name, to=TensorProto.FLOAT) for name in (self.source, slopes)]
 
     def _activated(self, nodes: Nodes, step: float) -> str:
-        moved = nodes.add("Add", self.linear_output, nodes.constant(step, np.float32))
-        names = {self.linear_output: moved}
+        def precise(name: str) -> str:
+            """float16 is too coarse for a difference."""
+            return names[name] if name in names else nodes.add("Cast", name, to=TensorProto.FLOAT)
+
+        names = {"": ""}  # An optional input that is left out stays so.
+        step_size = nodes.constant(step, np.float32)
+        names[self.linear_output] = nodes.add("Add", precise(self.linear_output), step_size)
         for node in self.activation:
-            names[node.output[0]] = nodes.add(node.op_type, *(names.get(i, i) for i in node.input))
+            inputs = node.input[:1] if node.op_type == "Dropout" else node.input
+            names[node.output[0]] = nodes.add(node.op_type, *map(precise, inputs))
             nodes.made[-1].attribute.extend(node.attribute)
         return names[self.output]
 
@@ -69,7 +75,7 @@ def find_inner_layers(
         else:
             most = len(layers) + 1
             raise ModelError(
-                f"{node.op_type} node {node.name or node.output[0]!r} comes before the network's "
-                f"last {most} fully connected layers: use --layers {most}."
+                f"{node.op_type} node {node.name or node.output[0]!r} is not part of a fully "
+                f"connected layer, so --layers can be at most {most}."
             )
     return layers

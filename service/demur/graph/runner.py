@@ -56,4 +56,6 @@ class Runner:
         # np.resize fills the last part by repeating rows.
         parts = np.resize(batch, (-(-len(batch) // size), size, *batch.shape[1:]))
         results = zip(*map(self.run, parts), strict=True)
-        return [np.concatenate(result)[: len(batch)] for result in results]
+        return [
+            np.concatenate([np.atleast_1d(x) for x in result])[: len(batch)] for result in results
+        ]

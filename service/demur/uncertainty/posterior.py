@@ -86,7 +86,8 @@ class Posterior:
             covariance = covariance + layer.logit_covariance(part, prior_precision)
         # Cholesky needs full rank: lend the common shift some variance, and then remove it.
         lent = covariance.diagonal(0, 1, 2).mean(1)[:, None, None]
-        root: Tensor = torch.linalg.cholesky_ex(covariance.double() + lent).L
+        rounding = 100 * torch.finfo(covariance.dtype).eps * torch.eye(covariance.shape[1]).to(lent)
+        root: Tensor = torch.linalg.cholesky_ex(covariance.double() + lent + lent * rounding).L
         return (root - root.mean(1, keepdim=True)).to(covariance.dtype)
 
 
