@@ -86,7 +86,7 @@ def test_a_hubs_preprocessing_is_not_trusted_for_the_users_weights(mlp, mnist):
     source = Source(networks.mlp_graph(mlp), published, retrained=True)
     sets = choose_sets(mnist[1000:1600], None, unseen=True)
     with pytest.raises(
-        ModelError, match=r"\n  --mean 0\.0 --std 1\.0 --fit stretch --size 28x28\n"
+        ModelError, match=r"\n  --fit stretch --mean 0\.0 --std 1\.0 --size 28x28\n"
     ):
         trained_classes(make_extractor(source, sets.fitting, {}), sets, None, check_accuracy=True)
 

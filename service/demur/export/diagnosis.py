@@ -2,11 +2,9 @@
 
 import logging
 import random
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
 from dataclasses import replace
 from fractions import Fraction
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,13 +13,13 @@ from numpy.typing import NDArray
 from scipy import special
 
 from demur.errors import DemurError, ModelError
-from demur.evaluation.metrics import worsened
+from demur.evaluation.metrics import Floats, worsened
 from demur.export.extractor import Extractor
 from demur.graph.inputs import with_scaling
 from demur.graph.runner import Runner
 from demur.images.example import Example
 from demur.images.labels import UNLABELLED, Classes
-from demur.images.preprocessing import Preprocessing
+from demur.images.preprocessing import Pixels, Preprocessing
 from demur.images.streaming import batch_size, decoded_batches
 
 _CLEAR_WIN = 0.005
@@ -63,29 +61,30 @@ class Trial:
         drawn = sorted((e for e in shuffled if e.label is not None), key=turn)[:count]
         pixels = self._decoded(drawn, extractor.preprocessing)
         self._examples = [e for e, image in zip(drawn, pixels, strict=True) if image is not None]
-        self._logits = cache(self._logits_under)
+        self._default = extractor.preprocessing
+        self._known: dict[Preprocessing, dict[int, Floats]] = defaultdict(dict)
 
     def __len__(self) -> int:
         return len(self._examples)
 
     def likeliest(self, candidates: list[Classes]) -> Classes:
-        return max(candidates, key=lambda classes: self._right({}, classes).sum())
+        predicted = self._logits(self._default).argmax(1)
+        return max(candidates, key=lambda one: np.sum(one.numbers(self._examples) == predicted))
 
     def check_preprocessing(self, classes: Classes, scaling: bool, geometry: bool) -> None:
         """Stop if one of the usual ways clearly beats the default, in the respects asked for."""
-        default, best = self._extractor.preprocessing, dict[str, Any]()
+        best = default = self._default
+        labels = classes.numbers(self._examples)
         usual = _FOR_ANY + (_FOR_GREY if default.colour == "grey" else _FOR_COLOUR)
         scalings = [_UNSCALED | {"colour": default.colour} | way for way in usual if scaling]
         margin = round(max(default.height, default.width) / 0.875)
-        ways = [*_FITS, {"fit": "crop", "resize": margin}]
-        fits = [
-            {"resize": None, "background": default.background} | way for way in ways if geometry
-        ]
+        ways = [*_FITS, {"fit": "crop", "resize": margin}] if geometry else []
+        fits = [{"resize": None, "background": default.background} | way for way in ways]
         # A wrong fit can favour a wrong scaling, so the scalings get a second turn.
-        for rivals in (scalings, fits, scalings):
-            best = self._winner(best, [best | rival for rival in rivals], classes)
-        if best:
-            before, after = (self._right(change, classes).mean() for change in ({}, best))
+        for changes in (scalings, fits, scalings):
+            best = self._winner(best, [replace(best, **change) for change in changes], labels)
+        if best != default:
+            before, after = (np.mean(self._logits(x).argmax(1) == labels) for x in (default, best))
             scale = Fraction(default.scale).limit_denominator(1000)
             raise ModelError(
                 f"The network is right on {before:.1%} of {len(self):,} images with the default "
@@ -95,54 +94,42 @@ class Trial:
             )
 
     def check_accuracy(self, classes: Classes) -> None:
-        check_answers(self._predicted({}), classes.numbers(self._examples), classes)
+        predicted = self._logits(self._default).argmax(1)
+        check_answers(predicted, classes.numbers(self._examples), classes)
 
     def _winner(
-        self, current: dict[str, Any], rivals: list[dict[str, Any]], classes: Classes
-    ) -> dict[str, Any]:
-        wrong, labels = ~self._right(current, classes), classes.numbers(self._examples)
-        mistakes, winners = np.flatnonzero(wrong), []
+        self, current: Preprocessing, rivals: list[Preprocessing], labels: Rows
+    ) -> Preprocessing:
+        wrong = self._logits(current).argmax(1) != labels
+        mistakes, losses = np.flatnonzero(wrong), {}
         for rival in rivals if len(mistakes) >= _LEAST_GAIN else ():
-            logits = self._logits(tuple(rival.items()))
             # Most rivals fall at the first, cheap hurdle: mending the present mistakes.
-            if np.sum(logits(mistakes).argmax(1) == labels[mistakes]) >= _LEAST_GAIN:
-                rival_wrong = ~self._right(rival, classes)
-                if worsened(rival_wrong, wrong, _CLEAR_WIN):
-                    scores = special.log_softmax(logits(np.arange(len(self))), axis=1)
-                    winners.append(
-                        (rival_wrong.sum(), -scores[range(len(self)), labels].sum(), rival)
-                    )
-        return min(winners, key=lambda winner: winner[:2])[2] if winners else current
+            if np.sum(self._logits(rival, mistakes).argmax(1) == labels[mistakes]) < _LEAST_GAIN:
+                continue
+            scores = special.log_softmax(self._logits(rival), axis=1)
+            rival_wrong = scores.argmax(1) != labels
+            if worsened(rival_wrong, wrong, _CLEAR_WIN):
+                losses[rival] = rival_wrong.sum(), -scores[range(len(self)), labels].sum()
+        return min(losses, key=losses.__getitem__, default=current)
 
-    def _right(self, change: dict[str, Any], classes: Classes) -> NDArray[np.bool_]:
-        return np.asarray(self._predicted(change) == classes.numbers(self._examples))
+    def _logits(self, preprocessing: Preprocessing, rows: Rows | None = None) -> Floats:
+        """Each image runs only once under each preprocessing."""
+        known = self._known[preprocessing]
+        wanted = range(len(self)) if rows is None else rows.tolist()
+        if new := [row for row in wanted if row not in known]:
+            images = np.array(self._decoded([self._examples[row] for row in new], preprocessing))
+            known.update(zip(new, self._run(images, preprocessing), strict=True))
+        return np.array([known[row] for row in wanted])
 
-    def _predicted(self, change: dict[str, Any]) -> Rows:
-        return np.asarray(self._logits(tuple(change.items()))(np.arange(len(self))).argmax(1))
-
-    def _logits_under(self, change: tuple[tuple[str, Any], ...]) -> Callable[[Rows], NDArray[Any]]:
-        """A function from rows to their logits, which runs each image only once."""
-        extractor, known = self._extractor, dict[int, NDArray[Any]]()
-        preprocessing = replace(extractor.preprocessing, **dict(change))
-        swapped = preprocessing.colour != extractor.preprocessing.colour
-        weights = extractor.weights[0]
-
-        def logits(rows: Rows) -> NDArray[Any]:
-            if new := [row for row in rows.tolist() if row not in known]:
-                model = with_scaling(onnx.load_from_string(extractor.graph), *preprocessing.affine)
-                runner, size = Runner(model.SerializeToString()), batch_size(preprocessing)
-                for part in (new[start : start + size] for start in range(0, len(new), size)):
-                    images = np.array(
-                        self._decoded([self._examples[r] for r in part], preprocessing)
-                    )
-                    layers = runner.run(images[..., ::-1].copy() if swapped else images)[1]
-                    features = np.nan_to_num(layers[:, -extractor.width :]).astype(np.float64)
-                    known.update(
-                        zip(part, features @ weights[:, :-1].T + weights[:, -1], strict=True)
-                    )
-            return np.array([known[row] for row in rows.tolist()])
-
-        return logits
+    def _run(self, images: Pixels, preprocessing: Preprocessing) -> Floats:
+        model = with_scaling(onnx.load_from_string(self._extractor.graph), *preprocessing.affine)
+        runner, weights = Runner(model.SerializeToString()), self._extractor.weights[0]
+        if preprocessing.colour != self._default.colour:
+            images = images[..., ::-1].copy()
+        batches = np.array_split(images, -(-len(images) // batch_size(preprocessing)))
+        layers = np.concatenate([runner.run(batch)[1] for batch in batches])
+        features = np.nan_to_num(layers[:, -self._extractor.width :]).astype(np.float64)
+        return np.asarray(features @ weights[:, :-1].T + weights[:, -1])
 
     @staticmethod
     def _decoded(examples: list[Example], preprocessing: Preprocessing) -> list[Any]:
@@ -184,10 +171,10 @@ def check_answers(predicted: Rows, labels: Rows, classes: Classes) -> None:
     )
 
 
-def _as_options(change: dict[str, Any], default: Preprocessing) -> str:
-    """A published resize is dropped by giving the size again."""
-    differing = {n: v for n, v in change.items() if v != getattr(default, n)}
-    if differing.get("resize", 0) is None:
-        del differing["resize"]
-        differing |= {"fit": change["fit"], "size": f"{default.height}x{default.width}"}
-    return " ".join(f"--{n} {' '.join(map(str, np.ravel(v)))}" for n, v in differing.items())
+def _as_options(best: Preprocessing, default: Preprocessing) -> str:
+    options = {name: value for name, value in vars(best).items() if value != getattr(default, name)}
+    if best.resize is None and default.resize:
+        # A published resize is dropped by giving the size again.
+        del options["resize"]
+        options |= {"fit": best.fit, "size": f"{best.height}x{best.width}"}
+    return " ".join(f"--{name} {' '.join(map(str, np.ravel(v)))}" for name, v in options.items())
