@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_leaves
 
 from demur.errors import ModelError
 from demur.export.feeding import as_onnx, resolve_preprocessing, stated_fields, trial_pictures
@@ -63,7 +62,9 @@ def make_extractor(
     logits, outputs, inputs = probe(model, names, batch)
     if module is not None:
         with torch.no_grad():
-            expected = tree_leaves(module(torch.from_numpy(inputs)))[0]
+            expected = module(torch.from_numpy(inputs))
+        while not isinstance(expected, torch.Tensor):  # The first of several outputs.
+            expected = next(iter(expected.values() if isinstance(expected, dict) else expected))
         _check_equal(outputs, expected.numpy(), "its ONNX form")
     pixels, *hidden = find_taps(model, head.source, batch)
     inner = find_inner_layers(model, head.source, max(0, layers - 1), batch)

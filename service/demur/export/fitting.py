@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 import torch
@@ -65,9 +66,11 @@ class Curvature:
     def add(self, chunk: Observed) -> None:
         images = activations(chunk.outputs, self._weights[0])
         found = statistics(images, self._weights, self.fitting.forms)
-        for total, more in zip(self._totals, found, strict=False):
-            torch._foreach_add_(total, more)
-        self._totals = self._totals or found
+        if self._totals:
+            for total, more in zip(chain(*self._totals), chain(*found), strict=True):
+                total.add_(more)
+        else:
+            self._totals = found
         self._marks.append(marks(chunk))
         self.fitting = self.fitting.model_copy(update={"images": self.fitting.images + len(chunk)})
 
