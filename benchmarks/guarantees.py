@@ -65,6 +65,9 @@ def show_cost(trial: Trial) -> None:
         work(batch)
         return time.perf_counter() - start
 
+    def network_alone(batch: np.ndarray) -> object:
+        return torch.addmm(weights[:, -1], torch.from_numpy(bare.run(batch)[0]), weights[:, :-1].T)
+
     def with_familiarity(batch: np.ndarray) -> object:
         return novelty.strangeness(activations(tapped.run(batch), weights))
 
@@ -72,7 +75,8 @@ def show_cost(trial: Trial) -> None:
     for size in (1, 8):
         batch = np.array([bundle.manifest.input.pixels(e.source) for e in trial.test[:size]])
         pairs = [
-            [seconds(f, batch) for f in (bare.run, with_familiarity)] for _ in range(400 // size)
+            [seconds(f, batch) for f in (network_alone, with_familiarity)]
+            for _ in range(400 // size)
         ]
         without, with_it = (1e3 * statistics.median(times) for times in zip(*pairs, strict=True))
         rows.append([str(size), f"{without:.2f}", f"{with_it:.2f}", percent(with_it / without - 1)])

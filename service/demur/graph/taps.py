@@ -42,15 +42,21 @@ class Tap:
             tensor = nodes.add("Transpose", tensor, perm=[0, rank, *range(1, rank)])
         tensor = nodes.add("Cast", tensor, to=TensorProto.FLOAT)
         if math.prod(self._grid) > 1:
-            lengths, grid = np.array(self.shape[1:]), np.array(self._grid)
-            strides = lengths // grid
-            kernel = lengths - strides * (grid - 1)
-            tensor = nodes.add(
-                "AveragePool", tensor, kernel_shape=kernel.tolist(), strides=strides.tolist()
-            )
+            # Two products are much quicker than AveragePool with a large window.
+            rows, columns = map(_averaging, self.shape[1:], self._grid)
+            tensor = nodes.add("MatMul", tensor, nodes.constant(columns.T, np.float32))
+            tensor = nodes.add("MatMul", nodes.constant(rows, np.float32), tensor)
         elif self._grid:
             tensor = nodes.add("GlobalAveragePool", tensor)
         return nodes.add("Flatten", tensor)
+
+
+def _averaging(length: int, cells: int) -> NDArray[np.float64]:
+    """[cells, length]: equal windows, which overlap where the length does not divide evenly."""
+    stride = length // cells
+    window = length - stride * (cells - 1)
+    offsets = np.arange(length) - stride * np.arange(cells)[:, None]
+    return np.asarray(((offsets >= 0) & (offsets < window)) / window)
 
 
 def find_taps(model: ModelProto, features: str, batch: NDArray[np.uint8]) -> list[Tap]:

@@ -42,8 +42,8 @@ class ClassGaussians:
     def squared_distances(self, values: Tensor) -> Tensor:
         """[T, B, C]"""
         x = (values - self.centre) / self.spread
-        taps = zip(torch.split(x, self._sizes, 1), self._projections, strict=True)
-        products = torch.stack([tap @ projection for tap, projection in taps])
+        taps = x.split_with_sizes(self._sizes, 1)
+        products = torch.stack(list(map(torch.mm, taps, self._projections)))
         own = self._membership @ x.square().T - products[..., :_RANK].square().sum(2)
         return (own[..., None] + products[..., _RANK:] + self.offsets).clamp(min=1e-3)
 

@@ -93,15 +93,18 @@ class Novelty:
         excess = (z[:, : len(self.far_out)] - self.far_out).relu()
         # A blank frame is close to the average of everything, so no distance finds it.
         blank = _contrast(images.thumbnail) < self.least_contrast
-        return z @ self.weights + 2 * excess.square().sum(1) + _BLANK_SCORE * blank
+        return (
+            (z @ self.weights).add(excess.square().sum(1), alpha=2).add(blank, alpha=_BLANK_SCORE)
+        )
 
     def _signals(self, images: Activations) -> Tensor:
         distances = self.gaussians.squared_distances(_tap_values(images))
         nearest = distances.amin(2)
-        similarities = normalize(images.features) @ self.stored.float()
-        closest = similarities.topk(min(_NEIGHBOURS, self.stored.shape[1]), sorted=False).values
-        others = -torch.stack([closest.mean(1), images.logits.logsumexp(1)])
-        return torch.cat([nearest.log(), (nearest / distances.mean(2)).log(), others])
+        products = images.features @ self.stored.float()
+        closest = products.topk(min(_NEIGHBOURS, self.stored.shape[1]), sorted=False).values
+        cosine = closest.mean(1) * (images.features.square().sum(1) + 1e-24).rsqrt()
+        others = -torch.stack([cosine, images.logits.logsumexp(1)])
+        return torch.cat([torch.cat([nearest, nearest / distances.mean(2)]).log(), others])
 
 
 def p_values(
