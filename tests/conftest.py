@@ -3,6 +3,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from hypothesis import settings
 
 import demur
 from demur.images.sets import open_set
@@ -10,6 +11,9 @@ from tests import networks
 from tests.serving import Server
 
 DATA = Path(__file__).parent / "data"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

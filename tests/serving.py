@@ -1,10 +1,13 @@
 """A real `demur serve` process on a free port."""
 
+import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
+from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
@@ -41,6 +44,12 @@ class Server:
     def connection(self):
         return httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
 
+    def send(self, start):
+        """A connection on which some raw bytes have been sent."""
+        connection = socket.create_connection(("127.0.0.1", self.http.base_url.port), 30)
+        connection.sendall(start)
+        return connection
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return sum(
@@ -53,6 +62,18 @@ class Server:
     def workers(self):
         pid = self.process.pid
         return sorted(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+def head(length, path="/v1/predict"):
+    framing = "Transfer-Encoding: chunked" if length is None else f"Content-Length: {length}"
+    return f"POST {path} HTTP/1.1\r\n{framing}\r\n\r\n".encode()
+
+
+def reply(connection):
+    """The status and the JSON of the next response."""
+    with HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, json.loads(response.read())
 
 
 def wait_until(condition, seconds=60):

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ from pydantic import ValidationError
 
 from demur.errors import BundleError
 from demur.manifest import FORMAT, Manifest
-from demur.storage import replace_folder
+from demur.storage import current, replace_folder
 
 MANIFEST, GRAPH, HEAD, REPORT = "manifest.json", "features.onnx", "head.npz", "report.html"
 _OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, REPORT, ".DS_Store"})
@@ -58,20 +59,23 @@ def find_bundles(path: Location | None) -> list[Path]:
 
 
 def read_bundle(path: Location | None = None) -> Bundle:
-    folder = locate(path)
+    name, folder = locate(path).resolve().name, current(locate(path))
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise BundleError(f"{folder} {problem}. A bundle is a folder that `demur export` wrote.")
     text = _read(folder, MANIFEST)
     manifest = _parse_manifest(folder, text)
-    files = {name: _read(folder, name) for name in (GRAPH, HEAD)}
-    for name, digest in _digests(files).items():
-        if manifest.files.get(name) != digest:
+    files = {file: _read(folder, file) for file in (GRAPH, HEAD)}
+    for file, digest in _digests(files).items():
+        if manifest.files.get(file) != digest:
             if _read(folder, MANIFEST) != text:
-                return read_bundle(folder)  # It was replaced while we read it.
-            raise _damaged(folder, f"{name} does not match its checksum")
-    with np.load(io.BytesIO(files[HEAD]), allow_pickle=False) as archive:
-        return Bundle(folder.resolve().name, manifest, files[GRAPH], dict(archive))
+                return read_bundle(path)  # It was replaced while we read it.
+            raise _damaged(folder, f"{file} does not match its checksum")
+    try:
+        with np.load(io.BytesIO(files[HEAD]), allow_pickle=False) as archive:
+            return Bundle(name, manifest, files[GRAPH], dict(archive))
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise _damaged(folder, f"{HEAD} does not hold plain arrays ({error})") from None
 
 
 def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]) -> Bundle:
@@ -114,18 +118,23 @@ def _looks_like_bundle(folder: Path) -> bool:
 
 
 def _read(folder: Path, name: str) -> bytes:
+    file = folder / name
     try:
-        return (folder / name).read_bytes()
-    except OSError as error:
+        if file.is_symlink() and not file.resolve().is_relative_to(folder.resolve()):
+            raise BundleError(f"{file} links outside its bundle: copy the file in its place.")
+        if file.exists() and not file.is_file():  # Reading a pipe or a device may never end.
+            raise _damaged(folder, f"{name} is not a plain file")
+        return file.read_bytes()
+    except (OSError, RuntimeError) as error:  # The second is a loop of links.
         raise BundleError(
-            f"{folder} is not a whole bundle: cannot read {name} ({error.strerror})."
+            f"{folder} is not a whole bundle: cannot read {name} ({error})."
         ) from None
 
 
 def _parse_manifest(folder: Path, text: bytes) -> Manifest:
     try:
         fields = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise _damaged(folder, f"{MANIFEST} is not valid JSON ({error})") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         raise _damaged(folder, f"{MANIFEST} states no format")

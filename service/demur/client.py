@@ -16,13 +16,14 @@ _TIMEOUT_SECONDS = 120
 
 
 def predict_remotely(
-    url: str, paths: Iterable[str | PathLike[str]], **options: Any
+    url: str, paths: Iterable[str | PathLike[str]], api_key: str | None = None, **options: Any
 ) -> Iterator[Prediction | DemurError]:
     """A result for each file, in order. `url` is the service's, or one model's on it."""
     base = url.rstrip("/").removesuffix("/batch").removesuffix("/predict")
     route = f"{base}/predict/batch" if "/v1" in base else f"{base}/v1/predict/batch"
     uploads = map(_upload, paths)
-    with httpx.Client(params=options, timeout=_TIMEOUT_SECONDS) as http:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    with httpx.Client(params=options, headers=headers, timeout=_TIMEOUT_SECONDS) as http:
         while batch := list(islice(uploads, _FILES_PER_REQUEST)):
             files = [upload for upload in batch if isinstance(upload, bytes)]
             results = iter(_post(http, route, files) if files else ())

@@ -109,8 +109,9 @@ class Observer:
         if len(faults) == len(examples):
             raise DataError(f"None of the {len(examples):,} images could be used. {faults[0]}")
         if faults:
-            named = "\n  ".join(faults[:_FAULTS_NAMED])
-            log.warning("Passed over %d of %d images:\n  %s", len(faults), len(examples), named)
+            log.warning("Passed over %d of %d images:", len(faults), len(examples))
+            for fault in faults[:_FAULTS_NAMED]:
+                log.warning("  %s", fault)
         if chunk:
             yield Observed.joined(chunk)
 

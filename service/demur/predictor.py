@@ -10,7 +10,7 @@ import torch
 
 from demur.bundle import Bundle, Location, read_bundle
 from demur.classifier import Classifier, Verdicts
-from demur.errors import DemurError, UnprocessableError
+from demur.errors import DemurError, ModelError, UnprocessableError
 from demur.graph.runner import CUDA_PROVIDER, Runner, cuda_provider_installed
 from demur.images.preprocessing import ImageLike, Pixels
 from demur.images.streaming import batch_size, decoded_batches
@@ -84,12 +84,21 @@ class Predictor:
                     latency["total"] = round(latency["total"] + latency["decode"], 3)
                 yield result
 
+    def is_costly(self, options: Options) -> bool:
+        return (options.samples or 0) > self.manifest.sampling.samples
+
     def predict_pixels(
         self, images: Sequence[Pixels], options: Options
     ) -> list[Prediction | DemurError]:
         """Classify one batch of preprocessed images."""
         start = perf_counter()
-        outputs = self._runner.run(np.array(images))
+        try:
+            outputs = self._runner.run(np.array(images))
+        except ModelError as error:
+            if len(images) == 1:
+                return [error.detached()]
+            # One image may be the cause, and must fail alone.
+            return [self.predict_pixels([image], options)[0] for image in images]
         extracted = perf_counter()
         verdicts = self._classifier.judge(outputs, options)
         end = perf_counter()

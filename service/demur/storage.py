@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -19,12 +21,32 @@ def replace_folder(folder: Path, files: dict[str, bytes]) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        if not folder.exists():
+        _flush(new)
+        if not (folder.exists() and _exchange(new, folder)):
+            if folder.exists():
+                shutil.rmtree(_set_aside(folder), ignore_errors=True)
+                folder.rename(_set_aside(folder))
             new.rename(folder)
-        elif not _exchange(new, folder):
-            # For an instant there is no folder, but there is never a mixture.
-            folder.rename(Path(scratch, "old"))
-            new.rename(folder)
+        _flush(folder.parent)
+        if _set_aside(folder).exists():
+            _set_aside(folder).rename(Path(scratch, "old"))
+
+
+def current(folder: Path) -> Path:
+    """Where a swap takes two steps and has stopped between them, the folder that it set aside."""
+    aside = None if folder.exists() else _set_aside(folder.resolve())
+    return aside if aside and aside.exists() else folder
+
+
+def _set_aside(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.old")
+
+
+def _flush(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # Not every file system can.
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def _exchange(first: Path, second: Path) -> bool:

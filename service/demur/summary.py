@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from demur.bundle import Bundle
 from demur.images.preprocessing import Preprocessing
 from demur.manifest import DEFAULT_FALSE_ALARM_RATE, Manifest
+from demur.text import printable
 
 _LABELS_SHOWN = 12
 
@@ -90,11 +91,6 @@ def table(rows: Sequence[Sequence[str]]) -> str:
         for first, *rest in rows
     )
     return "\n".join(printable(line.rstrip()) for line in lines)
-
-
-def printable(line: str) -> str:
-    """File names and labels must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 
 def _input(source: Preprocessing) -> str:

@@ -1,13 +1,23 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from demur.errors import DemurError
 from demur.images.preprocessing import Preprocessing
-from tests.files import encoded
+from tests.files import encoded, handmade_png, lossless_forms, png_chunk, png_claiming
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
 GREY = np.ascontiguousarray(COLOUR[..., 0])
+FORMS = lossless_forms(GREY)
+PHOTO = np.asarray(Image.fromarray(COLOUR).resize((160, 120)))
+JPEG = encoded(PHOTO, "JPEG")
+
+
+def with_repeated_scans(file):
+    return file[:-2] + file[file.rindex(b"\xff\xda") : -2] * 200 + file[-2:]
 
 
 def seen(source, background=255):
@@ -15,11 +25,30 @@ def seen(source, background=255):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "BMP", "WEBP"])
-def test_lossless_formats_give_the_same_pixels(kind):
+def test_lossless_formats_give_the_same_colours(kind):
     assert (seen(encoded(COLOUR, kind, lossless=True)) == COLOUR).all()
 
 
-@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG", "AVIF"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_lossless_form_gives_the_same_picture(form):
+    assert (np.atleast_3d(seen(FORMS[form])) == GREY[..., None]).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_kinds_of_jpeg(mode, options):
+    for level in (60, 128):  # The second is what libjpeg fills missing parts with.
+        file = encoded(Image.new("L", (40, 40), level).convert(mode), "JPEG", **options)
+        for stored in (file, file + bytes(4096), file + b"\xff\xd8 a trailer \xff\xda"):
+            assert np.abs(seen(stored).astype(int) - level).max() <= 1
+
+
+def test_a_stereo_photo_gives_its_first_view():
+    first, second = (Image.new("RGB", (16, 16), (level,) * 3) for level in (128, 10))
+    assert (seen(encoded(first, "MPO", save_all=True, append_images=[second])) == 128).all()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_orientation_is_applied_once(kind, orientation):
     ramp = np.add.outer(np.arange(24) * 7, np.arange(32) * 2).astype(np.uint8)
@@ -51,9 +80,50 @@ def test_a_transparent_palette_entry_shows_the_background():
     assert (seen(encoded(image, transparency=1)) == 255).all()
 
 
-@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
-def test_sixteen_bits_agree_with_eight(kind):
-    assert (seen(encoded(GREY.astype(np.uint16) * 257, kind)) == GREY).all()
+@pytest.mark.parametrize(("depth", "channels"), [(1, 1), (2, 1), (4, 1), (8, 3), (16, 1), (16, 3)])
+def test_a_transparent_colour_at_any_depth(depth, channels):
+    key = {1: 1, 16: 0x1234}.get(depth, 2)
+    levels = np.dstack([np.array([[key, 0]])] * channels)
+    file = handmade_png(levels, depth, extra=png_chunk(b"tRNS", key.to_bytes(2) * channels))
+    assert np.atleast_3d(seen(file, background=77))[0, :, 0].tolist() == [77, 0]
+
+
+def test_twelve_bits_are_rescaled():
+    # Three bytes hold black and white, and a fourth pads the row to what Pillow wrote.
+    file = encoded(np.frombuffer(b"\x00\x0f\xff\x00", "<u2")[None], "TIFF")
+    bits = struct.pack("<HHI", 258, 3, 1)
+    assert seen(file.replace(bits + b"\x10", bits + b"\x0c")).tolist() == [[0, 255]]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG", "AVIF", "HEIF"])
+def test_a_profile_is_applied_whatever_its_name(kind):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    red_is_blue = srgb.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    flat = Image.new("RGB", (16, 16), (200, 90, 30))
+    file = encoded(flat, kind, icc_profile=red_is_blue, lossless=True)
+    assert np.abs(seen(file) - np.array([30, 90, 200])).max() < 4
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        png_chunk(b"zTXt", b"History\0\0" + zlib.compress(bytes(3_000_000))),
+        png_chunk(b"tEXt", b"Comment\0edited by hand", checksum=1),
+        png_chunk(b"iCCP", b"name\0\0junk", checksum=1),
+        png_chunk(b"pHYs", b"short"),
+    ],
+    ids=["long", "corrupt text", "corrupt profile", "short"],
+)
+@pytest.mark.parametrize("place", [33, -12])
+def test_a_bad_png_comment_is_passed_over(chunk, place):
+    file = encoded(COLOUR)
+    assert (seen(file[:place] + chunk + file[place:]) == COLOUR).all()
+
+
+def test_a_pillow_image_is_left_as_it_was():
+    image = Image.new("RGBA", (2, 2), (1, 2, 3, 0))
+    assert (seen(image) == 255).all()
+    assert image.getpixel((0, 0)) == (1, 2, 3, 0)
 
 
 def test_cmyk_is_read_as_colour():
@@ -69,6 +139,13 @@ def test_cmyk_is_read_as_colour():
         (encoded(COLOUR, "PPM"), "not_an_image"),
         (encoded(COLOUR, "JPEG")[:-60], "damaged_image"),
         (encoded(COLOUR)[:-100], "damaged_image"),
+        (encoded(COLOUR, "HEIF")[:100], "damaged_image"),
+        (JPEG[:2000] + b"\xff\xd9", "damaged_image"),
+        (JPEG[:2000].ljust(20_000, b"\0"), "damaged_image"),
+        (with_repeated_scans(encoded(PHOTO, "JPEG", progressive=True)), "damaged_image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0", "not_an_image"),
+        (png_claiming(1, 70_000), "too_many_pixels"),
+        (encoded(GREY.astype(np.int32), "TIFF"), "ambiguous_levels"),
         (encoded(Image.new("1", (10_000, 8_500))), "too_many_pixels"),
         (encoded(Image.new("1", (20_000, 10_000))), "too_many_pixels"),
         (encoded(GREY.astype(np.float32), "TIFF"), "ambiguous_levels"),

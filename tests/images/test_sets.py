@@ -30,6 +30,14 @@ def test_class_folders_at_any_depth_without_strays(tmp_path):
     ]
 
 
+def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
+    touch(tmp_path, "set/cat/a.HEIC", "elsewhere/b.png")
+    (tmp_path / "set/dog").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "set/cat/all").symlink_to(tmp_path / "set")
+    found = listed(tmp_path / "set", tmp_path / "set")
+    assert found == [("cat/a.HEIC", "cat"), ("dog/b.png", "dog")]
+
+
 def test_a_flat_folder_has_no_labels(tmp_path):
     touch(tmp_path, "a.png", "b.png")
     assert listed(tmp_path, tmp_path) == [("a.png", None), ("b.png", None)]

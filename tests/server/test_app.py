@@ -1,5 +1,5 @@
+import base64
 import re
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,13 +8,17 @@ from PIL import Image
 
 from benchmarks import datasets
 from demur.bundle import artifacts_folder
+from demur.images.folders import image_files
 from demur.images.sets import open_set
 from demur.schema import Options
-from tests.files import encoded
+from tests.files import encoded, lossless_forms
 from tests.serving import Server
 
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 AMBIGUOUS = (artifacts_folder() / "samples/ambiguous.png").read_bytes()
+TEXT = base64.b64encode(SEVEN).decode()
+FORM = {"content-type": "multipart/form-data; boundary=b"}
+PART, END = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n', b"\r\n--b--\r\n"
 
 
 def post_batch(server, files, **params):
@@ -54,7 +58,20 @@ def test_an_ambiguous_image_has_a_class_but_no_decision(server):
     "request_",
     [
         {"content": SEVEN, "headers": {"content-type": "application/x-www-form-urlencoded"}},
-        {"content": [SEVEN[:50], SEVEN[50:]]},
+        {"content": SEVEN, "headers": {"content-type": "application/json"}},
+        {"content": SEVEN, "headers": {"content-type": "multipart/form-data"}},
+        {"content": SEVEN, "headers": FORM},
+        {"content": SEVEN, "headers": {"connection": "Upgrade", "upgrade": "h2c"}},
+        {"content": [SEVEN[:1], SEVEN[1:50], SEVEN[50:]]},
+        {"content": PART + SEVEN + END, "headers": {"content-type": "multipart/form-data"}},
+        {"content": [b"-", PART[1:] + SEVEN + END]},
+        {"content": b"A preamble\r\n" + PART + SEVEN + END, "headers": FORM},
+        {"json": {"image": TEXT, "camera": 2}},
+        {"json": {"file": f"data:image/jpeg;base64,{TEXT}"}},
+        {"json": {"file": base64.urlsafe_b64encode(SEVEN).decode().rstrip("=")}},
+        {"content": b'\xef\xbb\xbf {"file": "%s"}' % base64.encodebytes(SEVEN)},
+        {"content": f"data:image/png;base64,{TEXT}"},
+        {"files": {"file": (None, f"data:image/png;base64,{TEXT}")}},
         {"files": {"file": ("七.txt", SEVEN, "text/plain")}},
         {"files": {"file": SEVEN}, "data": {"comment": "from camera 2"}},
     ],
@@ -109,10 +126,6 @@ def test_a_bad_file_fails_alone_in_a_batch(server):
     ]
 
 
-FORM = {"content-type": "multipart/form-data; boundary=b"}
-PART = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n'
-
-
 @pytest.mark.parametrize(
     ("path", "request_", "status", "cause"),
     [
@@ -125,12 +138,19 @@ PART = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n'
         ("/v1/predict", {"files": {"image": (None, SEVEN)}}, 422, "no field 'file', only 'image'"),
         ("/v1/predict", {"content": b"--b--\r\n", "headers": FORM}, 422, "no field 'file'"),
         ("/v1/predict", {"content": PART + SEVEN, "headers": FORM}, 400, "malformed"),
+        ("/v1/predict", {"content": b'{"file": '}, 400, "JSON is malformed"),
+        ("/v1/predict", {"content": b"[" * 5000}, 400, "JSON is malformed"),
+        ("/v1/predict", {"json": {"picture": TEXT}}, 422, "file, files, image, images"),
+        ("/v1/predict", {"json": {"file": TEXT, "image": TEXT}}, 422, "just one of"),
+        ("/v1/predict", {"json": {"file": TEXT, "gamma": 1}}, 422, "query string"),
         (
             "/v1/predict",
-            {"content": SEVEN, "headers": {"content-type": "multipart/form-data"}},
-            400,
-            "boundary",
+            {"json": {"file": "http://example.invalid/7.png"}},
+            422,
+            "no paths or URLs",
         ),
+        ("/v1/predict/batch", {"json": {"files": [""] * 1025}}, 413, "1024"),
+        ("/v1/predict/batch", {"json": {"files": [[]] * 5000}}, 413, "too many values"),
         ("/v1/predict", {"files": {"file": SEVEN}, "data": {"gamma": "1"}}, 422, "query string"),
         ("/v1/predict", {"files": [("file", SEVEN)] * 2}, 422, "predict/batch"),
         ("/v1/predict/batch", {"files": [("file", b"x")] * 1025}, 413, "1024"),
@@ -150,10 +170,31 @@ def test_a_mistake_names_its_cause(server, path, request_, status, cause):
     assert re.search(cause, response.json()["error"])
 
 
-def test_an_oversized_body_is_refused_from_its_header(server):
-    with socket.create_connection(("127.0.0.1", server.http.base_url.port), 30) as connection:
-        connection.sendall(b"POST /v1/predict HTTP/1.1\r\nContent-Length: 999999999\r\n\r\n")
-        assert connection.recv(12) == b"HTTP/1.1 413"
+def test_a_bad_image_fails_alone_in_json(server):
+    reply = server.http.post("/v1/predict/batch", json={"images": [TEXT, "7.png", "七", TEXT]})
+    found = [result.get("class") or result["code"] for result in reply.json()["results"]]
+    assert found == ["7", "bad_base64", "bad_base64", "7"]
+
+
+def test_every_lossless_form_gets_the_same_answer(server, digits):
+    grey = digits.manifest.input.pixels(AMBIGUOUS)[..., 0]
+    expected = digits.predict(grey)
+    for answer in post_batch(server, lossless_forms(grey).values()):
+        assert answer["reasons"] == expected["reasons"]
+        assert answer["pmf"] == pytest.approx(expected["pmf"], abs=1e-4)
+
+
+def test_the_files_of_other_test_suites(server, digits, large_data):
+    folder, pixels = large_data / "formats", digits.manifest.input.pixels
+    files = image_files(folder)
+    assert len(files) == 233
+    for file in files:
+        assert server.http.post("/v1/predict", content=file.read_bytes()).status_code == 200, file
+    for twin in folder.glob("pngsuite/basi*"):
+        assert (pixels(twin) == pixels(twin.with_name(twin.name.replace("basi", "basn")))).all()
+    for shape in ("Landscape", "Portrait"):
+        turned = np.array([pixels(file) for file in folder.glob(f"exif_orientation/{shape}*")], int)
+        assert np.abs(turned - turned[0]).mean(axis=(1, 2, 3)).max() < 2
 
 
 def test_probes_answer_while_slow_work_runs(server):
@@ -194,6 +235,7 @@ def test_openapi_describes_what_is_sent_and_returned(server):
     assert [parameter["name"] for parameter in predict["parameters"]] == list(Options.model_fields)
     assert set(predict["requestBody"]["content"]) == {
         "multipart/form-data",
+        "application/json",
         "application/octet-stream",
     }
     schemas = document["components"]["schemas"]

@@ -8,7 +8,7 @@ from demur.server.batching import Batcher
 
 
 def batcher(run, max_size=4):
-    return Batcher(run, max_size, on_depth=lambda depth: None)
+    return Batcher(run, max_size, on_depth=lambda: None)
 
 
 def test_whatever_waits_is_batched_and_kinds_take_turns():
@@ -44,7 +44,9 @@ def test_a_failed_batch_and_a_cancelled_job_leave_the_rest_running():
         queue = batcher(lambda kind, jobs: [1 / job for job in jobs])
         with pytest.raises(ZeroDivisionError):
             await queue.submit("", 0)
-        queue.submit("", 1).cancel()
-        return await queue.submit("", 2)
+        abandoned, wanted = (asyncio.create_task(queue.submit("", job)) for job in (0, 2))
+        await asyncio.sleep(0)
+        abandoned.cancel()
+        return await wanted
 
     assert asyncio.run(scenario()) == 0.5

@@ -1,7 +1,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import pytest
 
 import demur
 from demur.bundle import artifacts_folder
-from tests.serving import Server, wait_until
+from tests.serving import Server, head, wait_until
 
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -58,11 +57,10 @@ def test_sigterm_turns_unready_and_finishes_what_was_accepted():
                 for _ in range(20_000):
                     try:
                         assert http.post("/v1/predict", content=SEVEN).json()["class"] == "7"
-                    except httpx.TransportError:
+                    except httpx.ConnectError:  # Any other failure is a lost request.
                         return
 
-        slow = socket.create_connection(("127.0.0.1", server.http.base_url.port), 30)
-        slow.sendall(b"POST /v1/predict HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(SEVEN))
+        slow = server.send(head(len(SEVEN)))
         clients = pool.map(keep_asking, range(4))
         wait_until(lambda: server.metric("demur_predictions_total") > 50)
         server.process.terminate()
@@ -73,6 +71,16 @@ def test_sigterm_turns_unready_and_finishes_what_was_accepted():
             slow.sendall(SEVEN)
             assert slow.recv(12) == b"HTTP/1.1 200"
         assert server.process.wait(30) == 0
+
+
+@linux_only
+def test_a_hung_worker_is_replaced():
+    with Server("--hang-seconds", 3) as server:
+        (worker,) = server.workers()
+        os.kill(worker, signal.SIGSTOP)
+        wait_until(lambda: worker not in server.workers())
+        assert predict_on_a_new_connection(server) == "7"
+    assert "silent for 3 s" in server.log
 
 
 @linux_only

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from demur.cli.arguments import parser
 from demur.errors import DemurError
+from demur.logs import log_to_stderr
+from demur.text import printable
 
 _INTERRUPTED = 130
 
@@ -17,12 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = options.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.basicConfig(format="%(message)s")
+    log_to_stderr()
     logging.getLogger("demur").setLevel(logging.INFO)
     try:
         return int(command(**{k: v for k, v in options.items() if v is not None}) or 0)
     except DemurError as error:
-        print(f"demur: {error}", file=sys.stderr)
+        print("\n".join(map(printable, f"demur: {error}".split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from demur.cli import commands
-from demur.server.settings import Settings
+from demur.server.settings import OPTIONS, Settings
 
 _DATA_FORMS = "class folders, a flat folder, a .csv, an .npz or an IDX images file"
 _UNSEEN = "images that the network never saw"
-_DEVICES = "auto, cpu, cuda or cuda:N"
 
 
 def parser() -> ArgumentParser:
@@ -47,13 +46,7 @@ def _serve(command: ArgumentParser) -> None:
         metavar="PATH",
         help="a bundle or a folder of bundles (DEMUR_PATH; default: the built-in digits)",
     )
-    for name, summary in {
-        "host": "the address to listen on",
-        "port": "the port; 0 picks a free one",
-        "workers": "worker processes",
-        "device": _DEVICES,
-        "drain_seconds": "how long to go on answering after SIGTERM",
-    }.items():
+    for name, summary in OPTIONS.items():
         variable, default = f"DEMUR_{name.upper()}", getattr(Settings, name)
         command.add_argument(
             f"--{name.replace('_', '-')}",
@@ -61,6 +54,14 @@ def _serve(command: ArgumentParser) -> None:
             default=os.environ.get(variable) or default,
             help=f"{summary} ({variable}; default: {default})",
         )
+    command.add_argument(
+        "--api-keys-file",
+        type=Path,
+        default=os.environ.get("DEMUR_API_KEYS_FILE") or None,
+        metavar="FILE",
+        help="require one of the keys in this file, one a line (DEMUR_API_KEYS_FILE; or list "
+        "them, with commas, in DEMUR_API_KEYS)",
+    )
 
 
 def _export(command: ArgumentParser) -> None:
@@ -138,7 +139,7 @@ def _evaluate(command: ArgumentParser) -> None:
 
 
 def _device(command: ArgumentParser) -> None:
-    command.add_argument("--device", default="auto", help=f"{_DEVICES} (default: auto)")
+    command.add_argument("--device", default="auto", help=f"{OPTIONS['device']} (default: auto)")
 
 
 def _targets(command: ArgumentParser) -> None:

@@ -2,18 +2,26 @@
 
 import gc
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import demur
 from demur.errors import DataError, DemurError
+from demur.text import printable, read_lines
 
 _REGRESSED = 3
 
 
-def serve(**options: Any) -> None:
-    demur.serve(**options)
+def serve(api_keys_file: Path | None = None, **options: Any) -> None:
+    listed = os.environ.get("DEMUR_API_KEYS")
+    keys = [key.strip() for key in listed.split(",")] if listed else []
+    if api_keys_file:
+        if not (stored := read_lines(api_keys_file)):
+            raise DemurError(f"{api_keys_file} holds no API keys.")
+        keys += stored
+    demur.serve(api_keys=keys, **options)
 
 
 def export(**options: Any) -> None:
@@ -51,13 +59,11 @@ def predict(
     url: str | None = None,
     **options: Any,
 ) -> int:
-    from demur.summary import printable
-
     files = list(_files(images))
     if url is None:
         results = demur.load(bundle, device).predict_many(files, **options)
     else:
-        results = demur.predict_remotely(url, files, **options)
+        results = demur.predict_remotely(url, files, os.environ.get("DEMUR_API_KEY"), **options)
     failed = False
     for file, result in zip(files, results, strict=True):
         if isinstance(result, DemurError):

@@ -1,7 +1,8 @@
 """An evaluation for the terminal."""
 
 from demur.evaluation.results import Evaluation
-from demur.summary import percent, printable, table
+from demur.summary import percent, table
+from demur.text import printable
 
 
 def describe_evaluation(evaluation: Evaluation) -> str:

@@ -1,5 +1,6 @@
 """Run a graph in onnxruntime. Serving needs nothing else from this package."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from demur.hardware import usable_cores
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
+_EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _LOG_FATAL_ONLY = 4  # Anything less grave reaches the caller as an exception.
 
 
@@ -27,6 +29,8 @@ class Runner:
         options.log_severity_level = _LOG_FATAL_ONLY
         # Idle threads that spin would take the cores that decode images.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # A graph can name files to take its weights from. Under this "folder" there are none.
+        options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, os.devnull)
         providers: list[Any] = [CPU_PROVIDER]
         if gpu is not None and cuda_provider_installed():
             # TF32 would move logits far enough to change verdicts.
@@ -52,7 +56,8 @@ class Runner:
             try:
                 return list(self._session.run(self._outputs, {self._input: batch}))
             except Exception as error:
-                raise ModelError(f"onnxruntime cannot run the network: {error}") from None
+                message = f"onnxruntime cannot run the network: {error}"
+                raise ModelError(message, "network_failed") from None
         # np.resize fills the last part by repeating rows.
         parts = np.resize(batch, (-(-len(batch) // size), size, *batch.shape[1:]))
         results = zip(*map(self.run, parts), strict=True)

@@ -11,7 +11,7 @@ IMAGE_SUFFIXES = frozenset(
     f".{suffix}"
     for suffix in (
         *("png", "apng", "jpg", "jpeg", "jpe", "jfif", "mpo", "webp", "avif", "tif", "tiff"),
-        *("bmp", "gif", "heic", "heif", "jxl", "jp2", "ppm", "pgm"),
+        *("bmp", "gif", "heic", "heif", "hif", "jxl", "jp2", "ppm", "pgm"),
     )
 )
 SPLIT_FOLDERS = frozenset({"train", "val", "valid", "validation", "test"})
@@ -21,7 +21,13 @@ def image_files(folder: Path) -> list[Path]:
     """Every image at any depth, sorted, without the hidden files that desktops leave about."""
     files: list[Path] = []
     for parent, children, names in os.walk(folder, followlinks=True):
-        children[:] = [name for name in children if not _is_hidden(name)]
+        here = Path(parent).resolve()
+        # A link to a folder above would list its images again and again.
+        children[:] = [
+            name
+            for name in children
+            if not _is_hidden(name) and not here.is_relative_to(Path(parent, name).resolve())
+        ]
         paths = (Path(parent, name) for name in names if not _is_hidden(name))
         files += (path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES)
     return sorted(files)
@@ -47,4 +53,4 @@ def read_folder(folder: Path) -> list[Example]:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from demur.errors import DataError
 from demur.images.example import Example
-from demur.images.tables import read_text
+from demur.text import read_lines
 
 UNLABELLED = -1
 
@@ -56,7 +56,7 @@ class Classes:
 def read_names(names: Names) -> list[str]:
     """Class names in the order of the outputs: a file with one a line, or the names themselves."""
     if isinstance(names, str | PathLike):
-        lines = [line.strip() for line in read_text(Path(names)).splitlines() if line.strip()]
+        lines = read_lines(Path(names))
         if not lines:
             raise DataError(f"{names} holds no class names.")
         return lines

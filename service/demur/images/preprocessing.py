@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from demur.errors import DemurError, NotFoundError
-from demur.images.decoding import as_seen, open_image
+from demur.images.appearance import as_seen
+from demur.images.decoding import Encoded, damaged
 
 Pixels = NDArray[np.uint8]
 """[height, width, channels], or a stack of those."""
 
-ImageLike = bytes | str | PathLike[str] | Image.Image | Pixels
+ImageLike = bytes | str | PathLike[str] | Image.Image | Pixels | Encoded
 Colour = Literal["grey", "rgb", "bgr"]
 Fit = Literal["stretch", "crop", "pad"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -80,7 +81,7 @@ class Preprocessing:
 
     def picture(self, source: ImageLike) -> Image.Image:
         """The source as a person would see it, at its own size."""
-        return as_seen(_opened(source), self.background)
+        return as_seen(_stored(source), self.background)
 
     def _fitted(self, image: Image.Image) -> Image.Image:
         size, resample = (self.width, self.height), Image.Resampling[self.interpolation.upper()]
@@ -117,11 +118,17 @@ def read_file(path: str | PathLike[str]) -> bytes:
         raise NotFoundError(f"Cannot read {path}: {error.strerror}.", "unreadable_file") from None
 
 
-def _opened(source: ImageLike) -> Image.Image:
+def _stored(source: ImageLike) -> Image.Image:
+    if isinstance(source, Encoded):
+        return source.decoded()
     if isinstance(source, Image.Image):
+        try:
+            source.load()
+        except (OSError, ValueError) as error:
+            raise damaged(error) from None
         return source
     if not isinstance(source, np.ndarray):
-        return open_image(source if isinstance(source, bytes) else read_file(source))
+        return Encoded(source if isinstance(source, bytes) else read_file(source)).decoded()
     if not is_image_shape(source.shape) or source.dtype != np.uint8:
         raise DemurError(
             f"An array image must be uint8, shaped HW or HWC; this one is {source.dtype}, "

@@ -33,7 +33,7 @@ def decoded_batches(
         try:
             return decode(source), perf_counter() - start
         except DemurError as error:
-            return error, perf_counter() - start
+            return error.detached(), perf_counter() - start
 
     def decode_all(batch: list[Source]) -> list[Decoded]:
         return list(map(timed, batch))

@@ -11,6 +11,7 @@ from pathlib import Path
 from demur.errors import DataError
 from demur.images.example import Example
 from demur.images.folders import IMAGE_SUFFIXES
+from demur.text import read_text
 
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
 _GROUP_HEADINGS = ("group", "groups", "groupid", "groupname")
@@ -42,15 +43,6 @@ def read_table(path: Path) -> list[Example]:
         grouped = None if group is None else values.get(group) or None
         examples.append(Example(str(image), image, labelled, grouped))
     return examples
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text: save it as UTF-8 (or CSV UTF-8).") from None
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _rows(path: Path) -> list[Row]:

@@ -1,8 +1,8 @@
 """The routes."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.metadata import version
 from urllib.parse import parse_qsl
 
@@ -15,15 +15,21 @@ from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import Message, Receive, Scope, Send
 from typing_extensions import TypedDict
 
-from demur.errors import DemurError, NotFoundError, UnavailableError, UnprocessableError
+from demur.errors import DemurError, NotFoundError, OverloadedError, UnavailableError
 from demur.manifest import Manifest
 from demur.predictor import Predictor
 from demur.schema import Options, failure
 from demur.server import openapi
+from demur.server.decoders import Decoders
+from demur.server.exchange import Exchange, Intake
+from demur.server.keys import STATIC_FILES, Keys
 from demur.server.metrics import Metrics
-from demur.server.pipeline import Pipeline
+from demur.server.pipeline import Pipeline, Result
 from demur.server.responses import error_response, json_response
+from demur.server.settings import Settings
 from demur.server.uploads import read_files
+
+_REFUSAL_SECONDS = 0.05
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -47,11 +53,16 @@ class Service:
     """The ASGI app. It counts requests, and takes predictions straight to their endpoints,
     because FastAPI's middleware and routing cost as much as a small network does."""
 
-    def __init__(self, predictors: Sequence[Predictor], decoding_threads: int) -> None:
+    def __init__(self, predictors: Sequence[Predictor], settings: Settings, threads: int) -> None:
         self.draining = False
         self._metrics = Metrics()
-        decoders = ThreadPoolExecutor(decoding_threads, "decode")
-        self._pipelines = {p.name: Pipeline(p, decoders, self._metrics) for p in predictors}
+        self._keys = Keys(settings.api_keys)
+        quarter = settings.memory_mib * 2**20 // 4
+        self._intake = Intake(quarter, settings.body_seconds)
+        decoders = Decoders(threads, 3 * quarter)
+        self._pipelines = {
+            p.name: Pipeline(p, decoders, self._metrics, settings.queue_seconds) for p in predictors
+        }
         for pipeline in self._pipelines.values():
             pipeline.warm_up()
         self._shortcuts: dict[str, tuple[str, Endpoint, dict[str, str]]] = {}
@@ -60,48 +71,56 @@ class Service:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._api(scope, receive, send)
-        elif scope["method"] == "POST" and (shortcut := self._shortcuts.get(scope["path"])):
-            route, endpoint, scope["path_params"] = shortcut
-            request = Request(scope, receive)
-            try:
-                response = await endpoint(request)
-            except Exception as error:
-                response = error_response(request, error)
+            return
+        shortcut = self._shortcuts.get(scope["path"]) if scope["method"] == "POST" else None
+        route, endpoint, scope["path_params"] = shortcut or ("other", None, {})
+        request = Request(scope, receive)
+        try:
+            self._keys.check(scope)
+            response = endpoint and await endpoint(request)
+        except Exception as error:
+            response = error_response(request, error)
+            if isinstance(error, DemurError):
+                error.detached()  # Or a reference cycle would keep the upload in memory.
+        if response is None:
+            await self._api(scope, receive, partial(self._send_and_count, scope, send))
+        else:
             self._metrics.requests(route, response.status_code).inc()
             await response(scope, receive, send)
-        else:
 
-            async def send_and_count(message: Message) -> None:
-                if message["type"] == "http.response.start":
-                    route = getattr(scope.get("route"), "path", "other")
-                    self._metrics.requests(route, message["status"]).inc()
-                await send(message)
-
-            await self._api(scope, receive, send_and_count)
+    async def _send_and_count(self, scope: Scope, send: Send, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            route = getattr(scope.get("route"), "path", "other")
+            self._metrics.requests(route, message["status"]).inc()
+        await send(message)
 
     async def predict(self, request: Request) -> Response:
-        """Send the file as the raw body, or as the multipart field `file`."""
-        pipeline = self._pipeline(request.path_params.get("name"))
-        options = _options(request.scope["query_string"])
-        files = await read_files(request)
-        if len(files) > 1:
-            raise UnprocessableError(
-                f"This route takes one file, not {len(files)}: use …/predict/batch.",
-                "several_files",
-            )
-        result = await pipeline.predict(files[0], options)
+        """Send the file as the raw body, as the multipart field `file`, or as base64 in JSON."""
+        (result,) = await self._results(request, single=True)
         if isinstance(result, DemurError):
-            raise result
+            return error_response(request, result)
         return json_response(result)
 
     async def predict_batch(self, request: Request) -> Response:
-        """Send each image as a multipart field `file`. One that fails does not fail the rest."""
-        pipeline = self._pipeline(request.path_params.get("name"))
-        options = _options(request.scope["query_string"])
-        results = await pipeline.predict_all(await read_files(request), options)
+        """Send each image as a multipart field `file`, or a list of base64 in JSON. One that fails
+        does not fail the rest."""
+        results = await self._results(request, single=False)
         return json_response(
             {"results": [failure(r) if isinstance(r, DemurError) else r for r in results]}
         )
+
+    async def _results(self, request: Request, single: bool) -> list[Result]:
+        pipeline = self._pipeline(request.path_params.get("name"))
+        options = _options(request.scope["query_string"])
+        try:
+            pipeline.check_room(options)
+            with Exchange(request, self._intake) as exchange:
+                return await pipeline.predict(await read_files(exchange, single), options)
+        except OverloadedError:
+            pass
+        # Clients that retry at once would otherwise spend the cores on their own refusals.
+        await asyncio.sleep(_REFUSAL_SECONDS)
+        raise OverloadedError
 
     async def list_models(self) -> Models:
         """Every model in service."""
@@ -143,6 +162,7 @@ class Service:
             summary="Classifies an image, and says when not to trust the answer.",
             version=version("demur"),
             redoc_url=None,
+            static_url=STATIC_FILES,
             exception_handlers=dict.fromkeys((DemurError, HTTPException, 500), error_response),
         )
         for tail, endpoint in (("/predict", self.predict), ("/predict/batch", self.predict_batch)):
@@ -160,6 +180,8 @@ class Service:
         api.get("/readyz", tags=["Operations"], responses=openapi.failures([503]))(self.readiness)
         api.get("/metrics", tags=["Operations"], response_class=PlainTextResponse)(self.metrics)
         api.get("/", include_in_schema=False)(lambda: RedirectResponse("docs"))
+        if self._keys:
+            openapi.require_key(api.openapi())
         return api
 
 

@@ -7,12 +7,16 @@ from typing_extensions import TypedDict
 
 from demur.images.decoding import FORMATS, MAX_PIXELS
 from demur.schema import Failure, Options, Prediction
-from demur.server.uploads import FIELD, MAX_BODY_BYTES, MAX_FILES
+from demur.server.exchange import MAX_BODY_BYTES
+from demur.server.forms import FIELD, MAX_FILES
+from demur.server.keys import OPEN_PATHS
 
 _FILE = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
+_TEXT = {"type": "string", "description": "The file in base64, or as a data URL."}
 _FAILURES = {
     400: "The body is empty or malformed.",
     404: "There is no such model.",
+    408: "The body came too slowly.",
     413: f"The body is over {MAX_BODY_BYTES // 2**20} MiB or {MAX_FILES} files, or the image is "
     f"over {MAX_PIXELS:,} pixels.",
     415: f"The file is none of {', '.join(FORMATS)}.",
@@ -33,9 +37,12 @@ def failures(statuses: Iterable[int]) -> dict[int | str, dict[str, Any]]:
 
 def prediction_route(*, batch: bool, named: bool) -> dict[str, Any]:
     """Arguments for FastAPI's `add_api_route`."""
-    field = {"type": "array", "items": _FILE} if batch else _FILE
-    form = {"type": "object", "properties": {FIELD: field}, "required": [FIELD]}
-    bodies: dict[str, Any] = {"multipart/form-data": {"schema": form}}
+    bodies: dict[str, Any] = {}
+    for kind, file in {"multipart/form-data": _FILE, "application/json": _TEXT}.items():
+        field = {"type": "array", "items": file, "minItems": 1} if batch else file
+        bodies[kind] = {
+            "schema": {"type": "object", "properties": {FIELD: field}, "required": [FIELD]}
+        }
     if not batch:
         bodies["application/octet-stream"] = {"schema": _FILE}
     parameters = [_query(*option) for option in Options.model_json_schema()["properties"].items()]
@@ -54,6 +61,15 @@ def prediction_route(*, batch: bool, named: bool) -> dict[str, Any]:
             "requestBody": {"required": True, "content": bodies},
         },
     }
+
+
+def require_key(document: dict[str, Any]) -> None:
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    failure = {"application/json": {"schema": {"$ref": "#/components/schemas/Failure"}}}
+    for path in document["paths"].keys() - OPEN_PATHS:
+        for operation in document["paths"][path].values():
+            operation["security"] = [{"key": []}]
+            operation["responses"]["401"] = {"description": "No valid key.", "content": failure}
 
 
 _MODEL_NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from demur.errors import DemurError, UnavailableError
+from demur.errors import DemurError, TooSlowError, UnauthorisedError, UnavailableError
 from demur.schema import failure
 
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status. Only the metrics ever see it.
@@ -26,6 +26,10 @@ def error_response(request: Request, error: Exception) -> Response:
     match error:
         case UnavailableError():
             return json_response(failure(error), error.status, {"Retry-After": "1"})
+        case UnauthorisedError():
+            return json_response(failure(error), error.status, {"WWW-Authenticate": "Bearer"})
+        case TooSlowError():
+            return json_response(failure(error), error.status, {"Connection": "close"})
         case DemurError():
             return json_response(failure(error), error.status)
         case ClientDisconnect():

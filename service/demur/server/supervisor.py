@@ -6,24 +6,25 @@ connection and passes its descriptor to the next worker in turn. It never touche
 """
 
 import asyncio
-import json
 import logging
 import os
+import resource
 import signal
 import socket
-import sys
 import tempfile
 from collections import deque
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from ipaddress import ip_address
 from typing import Any
 
 import uvloop
 
 from demur.errors import DemurError
+from demur.server.children import Child
 from demur.server.settings import FINISH_SECONDS, Settings
 
 _BACKLOG = 4096
+_OPEN_FILES = 65_536
 _RETRY_SECONDS = 0.01
 _RESTART_SECONDS = 1
 
@@ -33,8 +34,16 @@ log = logging.getLogger("demur")
 def serve(path: str | os.PathLike[str] | None = None, **options: Any) -> None:
     """Serve a bundle or a folder of bundles until SIGTERM or SIGINT. `Settings` has the options."""
     settings = Settings(None if path is None else os.fspath(path), **options)
+    _allow_many_connections()
     with _bind(settings) as listener, tempfile.TemporaryDirectory(prefix="demur-") as metrics:
         uvloop.run(_Supervisor(settings, listener, metrics).run())
+
+
+def _allow_many_connections() -> None:
+    """Each is an open file, of which shells usually allow only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _bind(settings: Settings) -> socket.socket:
@@ -57,24 +66,12 @@ def _cannot_listen(settings: Settings, error: OSError) -> DemurError:
     )
 
 
-@dataclass(eq=False)
-class _Worker:
-    process: asyncio.subprocess.Process
-    channel: socket.socket
-    models: list[str] | None = None
-    """Set once it is ready."""
-
-    def send(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            self.process.send_signal(number)
-
-
 class _Supervisor:
     def __init__(self, settings: Settings, listener: socket.socket, metrics_folder: str) -> None:
         self._settings = settings
         self._listener = listener
         self._metrics_folder = metrics_folder
-        self._workers: deque[_Worker] = deque()
+        self._workers: deque[Child] = deque()
         self._dealer: asyncio.Task[None] | None = None
         self._stopping = False
         self._failure: DemurError | None = None
@@ -122,16 +119,15 @@ class _Supervisor:
 
     async def _run_worker(self, slot: int) -> None:
         """Run one worker to its end. It is an error if it never becomes ready."""
-        channel, far_end = socket.socketpair()
-        with channel:
-            with far_end:
-                worker = _Worker(await self._spawn(slot, far_end.fileno()), channel)
+        worker = await Child.spawn(self._settings, slot, self._metrics_folder)
+        with worker.channel:
             self._workers.append(worker)
             if self._stopping:
                 worker.send(signal.SIGKILL)
-            report = await _read_report(channel)
+            report = await worker.report()
             if models := report.get("models"):
                 self._admit(worker, models)
+                await worker.kill_if_hung(self._settings.hang_seconds)
             status = await worker.process.wait()
             self._workers.remove(worker)
         if self._stopping:
@@ -140,7 +136,7 @@ class _Supervisor:
             raise DemurError(report.get("error", f"A worker ended with status {status} at start."))
         log.warning("Worker %d stopped; starting another.", slot)
 
-    def _admit(self, worker: _Worker, models: list[str]) -> None:
+    def _admit(self, worker: Child, models: list[str]) -> None:
         if all(other.models != models for other in self._workers):
             for model in models:
                 log.info("Model %s", model)
@@ -153,16 +149,6 @@ class _Supervisor:
         if not self._dealer and ready == self._settings.workers:
             self._open()
 
-    async def _spawn(self, slot: int, channel: int) -> asyncio.subprocess.Process:
-        arguments = json.dumps(asdict(self._settings)), str(slot), str(channel)
-        return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "demur.server.worker", *arguments),
-            env=os.environ | {"PROMETHEUS_MULTIPROC_DIR": self._metrics_folder},
-            pass_fds=[channel],
-            # Ctrl-C reaches only this process, which passes it on once.
-            start_new_session=True,
-        )
-
     def _open(self) -> None:
         try:
             self._listener.listen(_BACKLOG)
@@ -170,10 +156,19 @@ class _Supervisor:
             self._fail(_cannot_listen(self._settings, error))
             return
         self._dealer = asyncio.create_task(self._deal())
-        self._dealer.add_done_callback(lambda _: self._listener.close())
+        self._dealer.add_done_callback(lambda _: self._close())
         host, port, *_ = self._listener.getsockname()
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        if not (self._settings.api_keys or ip_address(host).is_loopback):
+            log.warning("No API key is set, so anyone who can reach %s may use it.", url)
         log.info("Ready on %s (workers: %d). The API is at /docs.", url, self._settings.workers)
+
+    def _close(self) -> None:
+        """Clients whose connections the kernel has already completed are served too."""
+        with self._listener, suppress(OSError):
+            for _ in range(_BACKLOG):
+                with self._listener.accept()[0] as connection:
+                    self._hand_over(connection)
 
     async def _deal(self) -> None:
         loop = asyncio.get_running_loop()
@@ -191,19 +186,6 @@ class _Supervisor:
     def _hand_over(self, connection: socket.socket) -> bool:
         for _ in range(len(self._workers)):
             self._workers.rotate()
-            if self._workers[0].models:
-                with suppress(OSError):  # That worker is swamped, stopping or dead.
-                    socket.send_fds(self._workers[0].channel, [b"."], [connection.fileno()])
-                    return True
+            if self._workers[0].adopt(connection):
+                return True
         return False
-
-
-async def _read_report(channel: socket.socket) -> dict[str, Any]:
-    """The one line that a worker sends once it has loaded; empty if it died first."""
-    channel.setblocking(False)
-    line = b""
-    while not line.endswith(b"\n"):
-        if not (chunk := await asyncio.get_running_loop().sock_recv(channel, 4096)):
-            return {}
-        line += chunk
-    return dict(json.loads(line))

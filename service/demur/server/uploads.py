@@ -1,112 +1,99 @@
-"""Take the image files out of a request, in memory and within the stated limits."""
+"""Take the image files out of a request. Its first bytes tell what it is, whatever it claims."""
 
-from multipart import (
-    MultipartError,
-    MultipartSegment,
-    ParserLimitReached,
-    PushMultipartParser,
-    parse_options_header,
-)
-from starlette.requests import ClientDisconnect, Request
+import asyncio
+import io
+
+from multipart import parse_options_header
 
 from demur.errors import DemurError, TooLargeError, UnprocessableError
-from demur.schema import Options
+from demur.images.decoding import Encoded, format_of
+from demur.server.documents import MAX_JSON_BYTES, data_urls, is_json
+from demur.server.exchange import Exchange, body_too_large
+from demur.server.forms import FIELD, Form
 
-MAX_BODY_BYTES = 256 * 2**20
-MAX_FILES = 1024
-FIELD = "file"
+_TELLING_BYTES = 128  # More than a line that holds a boundary.
+_HEADER_BYTES = 128 * 1024
+_INLINE_JSON_BYTES = 256 * 1024
 
 
-async def read_files(request: Request) -> list[bytes]:
-    """The multipart fields named `file`. Any other body is one file, whatever type it claims."""
-    headers = dict(request.scope["headers"])
-    if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
-        raise _too_large()
-    content_type = headers.get(b"content-type", b"")
-    form = _Form(content_type) if content_type[:10].lower() == b"multipart/" else None
-    chunks: list[bytes] = []
-    take = form.feed if form else chunks.append
-    size, more = 0, True
-    while more:
-        message = await request.receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        chunk, more = message.get("body", b""), message.get("more_body", False)
-        size += len(chunk)
-        if size > MAX_BODY_BYTES:
-            raise _too_large()
-        if chunk:
-            take(chunk)
-    if not size:
-        raise DemurError(
-            f"The request's body is empty: send an image file as the body, or as the multipart "
-            f"field {FIELD!r}.",
-            "empty_body",
+async def read_files(exchange: Exchange, single: bool) -> list[bytes]:
+    upload = _Upload(exchange, single)
+    await exchange.read(upload.feed)
+    files = upload.finish()
+    if upload.is_json:
+        inline = len(files[0]) <= _INLINE_JSON_BYTES
+        files = data_urls(files[0]) if inline else await asyncio.to_thread(data_urls, files[0])
+    if single and len(files) > 1:
+        raise UnprocessableError(
+            f"This route takes one file, not {len(files)}: use …/predict/batch.", "several_files"
         )
-    return form.files() if form else [b"".join(chunks)]
+    return files
 
 
-class _Form:
-    def __init__(self, content_type: bytes) -> None:
-        _, parameters = parse_options_header(content_type.decode("latin-1"))
-        try:
-            # Latin-1 reads any file name, and only the field's name is used.
-            self._parser = PushMultipartParser(
-                parameters.get("boundary", ""),
-                max_segment_count=MAX_FILES,
-                header_charset="latin-1",
-            )
-        except MultipartError as error:
-            raise _malformed(str(error)) from None
-        self._files: list[list[bytes]] = []
-        self._field: str | None = None
+class _Upload:
+    def __init__(self, exchange: Exchange, single: bool) -> None:
+        self.is_json = False
+        self._exchange = exchange
+        self._header_unread = single
+        self._size = 0
+        self._start = b""
+        self._sink: Form | io.BytesIO | None = None
 
     def feed(self, chunk: bytes) -> None:
-        if self._parser.closed:
-            return
-        try:
-            for event in self._parser.parse(chunk):
-                if isinstance(event, MultipartSegment):
-                    self._begin(event)
-                elif event and self._field == FIELD:
-                    self._files[-1].append(bytes(event))
-        except ParserLimitReached as error:
-            raise TooLargeError(
-                f"{error}: a form may hold {MAX_FILES} fields, so split the request.",
-                "too_many_files",
-            ) from None
-        except MultipartError as error:
-            raise _malformed(str(error)) from None
+        self._size += len(chunk)
+        if self._sink is not None:
+            self._sink.write(chunk)
+        else:
+            self._start += chunk
+            if self._size >= _TELLING_BYTES:
+                self._choose_sink()
+        if self._size > _HEADER_BYTES:
+            self._refuse_early()
 
-    def files(self) -> list[bytes]:
-        self.feed(b"")  # An empty chunk asks the parser whether the form was complete.
-        if not self._files:
-            found = f", only {self._field!r}" if self._field else ""
-            raise UnprocessableError(f"The form has no field {FIELD!r}{found}.", "missing_file")
-        return [b"".join(chunks) for chunks in self._files]
-
-    def _begin(self, segment: MultipartSegment) -> None:
-        self._field = segment.name
-        if segment.name == FIELD:
-            self._files.append([])
-        # Other fields are passed over, unless the client surely meant them to count.
-        elif segment.filename or segment.name in Options.model_fields:
-            raise UnprocessableError(
-                f"The form has a field {segment.name!r}: images go in fields named {FIELD!r}, "
-                "and options in the query string.",
-                "wrong_field",
+    def finish(self) -> list[bytes]:
+        if not self._size:
+            raise DemurError(
+                f"The request's body is empty: send an image file as the body, or as the multipart "
+                f"field {FIELD!r}.",
+                "empty_body",
             )
+        if self._sink is None:
+            self._choose_sink()
+        if isinstance(self._sink, Form):
+            self._sink.close()
+        return [file.getvalue() for file in self._files]
+
+    @property
+    def _files(self) -> list[io.BytesIO]:
+        assert self._sink is not None
+        return self._sink.files if isinstance(self._sink, Form) else [self._sink]
+
+    def _choose_sink(self) -> None:
+        boundary = _boundary(self._start, self._exchange.headers.get(b"content-type", b""))
+        self.is_json = boundary is None and is_json(self._start)
+        self._sink = io.BytesIO() if boundary is None else Form(boundary)
+        self._sink.write(self._start)
+
+    def _refuse_early(self) -> None:
+        """Do not wait for the rest of a long body whose start is past a limit."""
+        if self.is_json and max(self._size, self._exchange.declared) > MAX_JSON_BYTES:
+            raise body_too_large("The JSON", MAX_JSON_BYTES)
+        if self._header_unread and self._files and self._size != self._exchange.declared:
+            self._header_unread = False
+            try:
+                Encoded(self._files[0].getvalue())
+            except DemurError as error:  # Any other fault may only be that the rest is missing.
+                if isinstance(error, TooLargeError):
+                    raise
 
 
-def _too_large() -> TooLargeError:
-    return TooLargeError(
-        f"The request's body is over {MAX_BODY_BYTES // 2**20} MiB: send less at once.",
-        "body_too_large",
-    )
-
-
-def _malformed(cause: str) -> DemurError:
-    return DemurError(
-        f"The multipart body is malformed ({cause}). Let the HTTP client set Content-Type itself.",
-        "bad_multipart",
-    )
+def _boundary(start: bytes, content_type: bytes) -> str | None:
+    """None if the body is not a form."""
+    stated: str | None = None
+    if content_type[:10].lower() == b"multipart/":
+        stated = parse_options_header(content_type.decode("latin-1"))[1].get("boundary")
+    if not start.startswith(b"--"):
+        return None if stated is None or format_of(start) else stated
+    # Clients that set the type by hand lose the boundary, or state another.
+    line = start[2:_TELLING_BYTES].partition(b"\r\n")[0].decode("latin-1")
+    return stated if line == f"{stated}--" else line

@@ -3,11 +3,14 @@
 import asyncio
 import gc
 import json
-import logging
+import os
 import signal
 import socket
 import sys
+import time
+from contextlib import suppress
 from types import FrameType
+from typing import cast
 
 import torch
 import uvicorn
@@ -15,22 +18,26 @@ import uvicorn
 from demur.bundle import find_bundles, read_bundle
 from demur.errors import DemurError
 from demur.hardware import usable_cores
+from demur.logs import log_to_stderr
 from demur.predictor import Predictor
 from demur.server.app import Service
+from demur.server.children import HEARTBEAT, SETTINGS_VARIABLE
+from demur.server.connection import IDLE_SECONDS, Connection
 from demur.server.metrics import keep_values_in_slot
 from demur.server.settings import FINISH_SECONDS, Settings
 
-# Longer than the 60 s after which load balancers drop idle connections, so that they close first.
-_KEEP_ALIVE_SECONDS = 75
+# The supervisor closes the port first, and may have a last connection to pass on.
+_HANDOVER_SECONDS = 0.25
 
 
 class _Server(uvicorn.Server):
     """uvicorn, taking connections from the supervisor's channel instead of a listening socket."""
 
-    def __init__(self, service: Service, channel: socket.socket, drain_seconds: int) -> None:
+    def __init__(self, service: Service, channel: socket.socket, drain_seconds: float) -> None:
         super().__init__(
             uvicorn.Config(
                 service,
+                http=Connection,
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -38,8 +45,8 @@ class _Server(uvicorn.Server):
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_lame_duck=drain_seconds,
+                timeout_keep_alive=IDLE_SECONDS,
+                timeout_lame_duck=drain_seconds + _HANDOVER_SECONDS,  # type: ignore[arg-type]
                 timeout_graceful_shutdown=FINISH_SECONDS,
             )
         )
@@ -51,11 +58,19 @@ class _Server(uvicorn.Server):
         await super().startup(sockets=[])
         self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel, self._adopt_connection)
+        self._each_second()
+
+    def _each_second(self) -> None:
+        with suppress(OSError):  # The supervisor is busy or gone.
+            self._channel.send(HEARTBEAT)
+        for connection in self.server_state.connections.copy():
+            cast(Connection, connection).close_if_idle(time.monotonic())
+        asyncio.get_running_loop().call_later(1, self._each_second)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.draining = True
         if sig == signal.SIGINT:
-            self.config.timeout_lame_duck = 0
+            self.config.timeout_lame_duck = _HANDOVER_SECONDS  # type: ignore[assignment]
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -78,13 +93,11 @@ class _Server(uvicorn.Server):
             adoption.add_done_callback(self._adoptions.discard)
 
     def _protocol(self) -> asyncio.Protocol:
-        return self.config.http_protocol_class(  # type: ignore[call-arg]
-            config=self.config, server_state=self.server_state, app_state={}
-        )
+        return Connection(self.config, self.server_state, app_state={})
 
 
 def work(settings: Settings, slot: int, channel: socket.socket) -> None:
-    logging.basicConfig(format="%(message)s")
+    log_to_stderr()
     keep_values_in_slot(slot)
     threads = max(1, usable_cores() // settings.workers)
     # The sampling is too small to share out, and torch's idle threads spin.
@@ -92,7 +105,7 @@ def work(settings: Settings, slot: int, channel: socket.socket) -> None:
     try:
         bundles = map(read_bundle, find_bundles(settings.path))
         predictors = [Predictor(bundle, settings.device, threads) for bundle in bundles]
-        service = Service(predictors, decoding_threads=max(2, threads))
+        service = Service(predictors, settings, threads)
     except DemurError as error:
         channel.sendall(json.dumps({"error": str(error)}).encode() + b"\n")
         return
@@ -106,5 +119,6 @@ def work(settings: Settings, slot: int, channel: socket.socket) -> None:
 if __name__ == "__main__":
     # uvicorn raises the signal again once it has stopped; as KeyboardInterrupt it would be noisy.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    encoded_settings, slot, descriptor = sys.argv[1:]
-    work(Settings(**json.loads(encoded_settings)), int(slot), socket.socket(fileno=int(descriptor)))
+    slot, descriptor = map(int, sys.argv[1:])
+    settings = Settings(**json.loads(os.environ[SETTINGS_VARIABLE]))
+    work(settings, slot, socket.socket(fileno=descriptor))

@@ -41,7 +41,7 @@ def vote_shares(mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
 
     def votes(mean: Tensor, root: Tensor) -> Tensor:
         samples = sample_logits(mean, root, noise)
-        return (samples == samples.amax(1, keepdim=True)).sum(2)
+        return (samples - samples.amax(1, keepdim=True) == 0).sum(2)  # No vote if it overflowed.
 
     counts = _in_parts(votes, mean, root, noise.numel())
     # In float32, 900 votes of 1,000 would fall short of a threshold of 0.9.

@@ -1,0 +1,48 @@
+"""Decode uploads off the event loop. Large images have their own threads and a memory budget."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from demur.images.decoding import Encoded
+from demur.images.preprocessing import Pixels, Preprocessing
+from demur.server.budget import Budget
+from demur.server.documents import DATA_URL, from_data_url
+
+# Up to these sizes, decoding is quicker than handing it to a thread.
+_INLINE_BYTES, _INLINE_PIXELS = 8192, 128 * 128
+_SMALL_PIXELS = 2_100_000
+_BACKLOG_BUDGETS = 10
+
+
+class Decoders:
+    def __init__(self, threads: int, memory: int) -> None:
+        self.budget = Budget(memory, backlog=_BACKLOG_BUDGETS * memory)
+        self._small = ThreadPoolExecutor(max(2, threads), "decode")
+        self._large = ThreadPoolExecutor(threads, "decode-large")
+
+    async def decode(self, upload: bytes, preprocessing: Preprocessing, patient: bool) -> Pixels:
+        if len(upload) <= _INLINE_BYTES:
+            result = _decode_within(_INLINE_PIXELS, upload, preprocessing)
+            if not isinstance(result, int):
+                return result
+        loop = asyncio.get_running_loop()
+        result = await loop.run_in_executor(
+            self._small, _decode_within, _SMALL_PIXELS, upload, preprocessing
+        )
+        if not isinstance(result, int):
+            return result
+        await self.budget.take(memory := result, patient)
+        job = self._large.submit(lambda: preprocessing.pixels(_opened(upload)))
+        # A thread cannot be stopped, so its memory stays taken even if the request is cancelled.
+        job.add_done_callback(lambda _: loop.call_soon_threadsafe(self.budget.give, memory))
+        return await asyncio.wrap_future(job)
+
+
+def _decode_within(pixels: int, upload: bytes, preprocessing: Preprocessing) -> Pixels | int:
+    """For an image of more pixels, only the memory that it needs. An open one can hold much."""
+    image = _opened(upload)
+    return preprocessing.pixels(image) if image.pixels <= pixels else image.memory
+
+
+def _opened(upload: bytes) -> Encoded:
+    return Encoded(from_data_url(upload) if upload.startswith(DATA_URL) else upload)
