@@ -17,10 +17,11 @@ end
 function done(summary, latency)
   local errors = summary.errors
   io.write(string.format(
-    '{"rate": %f, "p50": %f, "p99": %f, "failures": %d}\n',
-    summary.requests / summary.duration * 1e6,
+    '{"rate": %f, "p50": %f, "p99": %f, "failures": %d, "refused": %d}\n',
+    (summary.requests - errors.status) / summary.duration * 1e6,
     latency:percentile(50) / 1e3,
     latency:percentile(99) / 1e3,
-    errors.connect + errors.read + errors.write + errors.status + errors.timeout
+    errors.connect + errors.read + errors.write + errors.status + errors.timeout,
+    errors.status
   ))
 end

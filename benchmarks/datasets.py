@@ -83,6 +83,14 @@ def paper_bundle() -> Path:
     return BUILD / "paper"
 
 
+def flowers_bundle() -> Path:
+    """A new head on ResNet-18."""
+    if not (BUILD / "flowers").exists():
+        flowers = data_folder() / "flowers"
+        demur.export_bundle("timm:resnet18.a1_in1k", flowers, BUILD / "flowers", new_head=True)
+    return BUILD / "flowers"
+
+
 def digit_extractors() -> dict[str, Extractor]:
     """The paper's network, and the CNN that ships as `digits`."""
     shipped = demur.read_bundle()

@@ -19,6 +19,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _WHITE_IS_ZERO = 0
+_MAX_PROFILE_BYTES = 2**23  # Above a printer's. Profiles are kept, so their size needs a bound.
 _GREY_MODES = ("1", "L", "LA", "La")
 
 
@@ -38,7 +39,8 @@ def as_seen(image: Image.Image, background: int) -> Image.Image:
         opacity = image.getchannel("A")
     if image.mode not in (plain, "CMYK"):
         image = image.convert(plain)
-    if isinstance(profile, bytes) and (transform := _transform_to_srgb(profile, image.mode)):
+    usable = isinstance(profile, bytes) and len(profile) <= _MAX_PROFILE_BYTES
+    if usable and (transform := _transform_to_srgb(profile, image.mode)):
         image = transform.apply(image)
     elif image.mode == "CMYK":
         image = image.convert(plain)
@@ -79,7 +81,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return grey
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None for a profile that is broken, or that changes nothing. Its name does not tell."""
     with suppress(OSError, ValueError, ImageCms.PyCMSError):

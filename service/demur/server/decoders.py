@@ -1,6 +1,8 @@
 """Decode uploads off the event loop. Large images have their own threads and a memory budget."""
 
 import asyncio
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from demur.images.decoding import Encoded
@@ -12,13 +14,14 @@ from demur.server.documents import DATA_URL, from_data_url
 _INLINE_BYTES, _INLINE_PIXELS = 8192, 128 * 128
 _SMALL_PIXELS = 2_100_000
 _BACKLOG_BUDGETS = 10
+_NICENESS = 4
 
 
 class Decoders:
     def __init__(self, threads: int, memory: int) -> None:
         self.budget = Budget(memory, backlog=_BACKLOG_BUDGETS * memory)
-        self._small = ThreadPoolExecutor(max(2, threads), "decode")
-        self._large = ThreadPoolExecutor(threads, "decode-large")
+        self._small = ThreadPoolExecutor(threads, "decode", _give_way)
+        self._large = ThreadPoolExecutor(threads, "decode-large", _give_way)
 
     async def decode(self, upload: bytes, preprocessing: Preprocessing, patient: bool) -> Pixels:
         if len(upload) <= _INLINE_BYTES:
@@ -36,6 +39,12 @@ class Decoders:
         # A thread cannot be stopped, so its memory stays taken even if the request is cancelled.
         job.add_done_callback(lambda _: loop.call_soon_threadsafe(self.budget.give, memory))
         return await asyncio.wrap_future(job)
+
+
+def _give_way() -> None:
+    """The event loop comes first for a core, so that probes and refusals stay quick."""
+    if sys.platform == "linux":  # Elsewhere this would affect the whole process.
+        os.nice(_NICENESS)
 
 
 def _decode_within(pixels: int, upload: bytes, preprocessing: Preprocessing) -> Pixels | int:

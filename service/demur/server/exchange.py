@@ -8,7 +8,7 @@ from typing import Self
 
 from starlette.requests import ClientDisconnect, Request
 
-from demur.errors import DemurError, TooLargeError, TooSlowError
+from demur.errors import DemurError, OverloadedError, TooLargeError, TooSlowError
 from demur.server.budget import Budget
 
 MAX_BODY_BYTES = 256 * 2**20
@@ -61,6 +61,9 @@ class Exchange:
     async def read(self, feed: Callable[[bytes], None]) -> None:
         size, start, allowed = 0, monotonic(), self._intake.body_seconds
         self._check_size(self.declared)
+        # The other half lets bodies that have begun finish, instead of all failing halfway.
+        if self._intake.small.used > self._intake.small.capacity / 2:
+            raise OverloadedError
         while True:
             # A body that is too far behind to finish in time gives up its memory early.
             due = _GRACE_SHARE + size / (self.declared or _SMALL_BODY_BYTES)

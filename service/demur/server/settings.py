@@ -7,6 +7,8 @@ from demur.errors import DemurError
 
 FINISH_SECONDS = 25
 """How long requests under way may take, once the port has closed."""
+CLOSING_SECONDS = 0.3
+"""For connections that were being made at that moment to reach a worker."""
 
 OPTIONS = {
     "host": "the address to listen on",

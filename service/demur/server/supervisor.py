@@ -8,23 +8,20 @@ connection and passes its descriptor to the next worker in turn. It never touche
 import asyncio
 import logging
 import os
-import resource
 import signal
 import socket
 import tempfile
 from collections import deque
-from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any
 
 import uvloop
 
 from demur.errors import DemurError
+from demur.server import listening
 from demur.server.children import Child
-from demur.server.settings import FINISH_SECONDS, Settings
+from demur.server.settings import CLOSING_SECONDS, FINISH_SECONDS, Settings
 
-_BACKLOG = 4096
-_OPEN_FILES = 65_536
 _RETRY_SECONDS = 0.01
 _RESTART_SECONDS = 1
 
@@ -34,36 +31,10 @@ log = logging.getLogger("demur")
 def serve(path: str | os.PathLike[str] | None = None, **options: Any) -> None:
     """Serve a bundle or a folder of bundles until SIGTERM or SIGINT. `Settings` has the options."""
     settings = Settings(None if path is None else os.fspath(path), **options)
-    _allow_many_connections()
-    with _bind(settings) as listener, tempfile.TemporaryDirectory(prefix="demur-") as metrics:
+    listening.allow_many_connections()
+    listener = listening.bind(settings.host, settings.port)
+    with listener, tempfile.TemporaryDirectory(prefix="demur-") as metrics:
         uvloop.run(_Supervisor(settings, listener, metrics).run())
-
-
-def _allow_many_connections() -> None:
-    """Each is an open file, of which shells usually allow only 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-
-
-def _bind(settings: Settings) -> socket.socket:
-    """Claim the port at once, but refuse connections until the workers are ready."""
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.setblocking(False)
-    try:
-        listener.bind((settings.host, settings.port))
-    except OSError as error:
-        listener.close()
-        raise _cannot_listen(settings, error) from None
-    return listener
-
-
-def _cannot_listen(settings: Settings, error: OSError) -> DemurError:
-    return DemurError(
-        f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}. "
-        "Choose another --host or --port."
-    )
 
 
 class _Supervisor:
@@ -95,7 +66,8 @@ class _Supervisor:
             )
         loop, grace = asyncio.get_running_loop(), self._settings.drain_seconds if gentle else 0
         if self._dealer:
-            loop.call_later(grace, self._dealer.cancel)
+            loop.call_later(grace, listening.ignore_newcomers, self._listener)
+            loop.call_later(grace + CLOSING_SECONDS / 2, self._dealer.cancel)
         loop.call_later(grace + FINISH_SECONDS + 1, self._kill)
 
     def _kill(self) -> None:
@@ -151,24 +123,15 @@ class _Supervisor:
 
     def _open(self) -> None:
         try:
-            self._listener.listen(_BACKLOG)
-        except OSError as error:
-            self._fail(_cannot_listen(self._settings, error))
+            url = listening.listen(self._listener)
+        except DemurError as error:
+            self._fail(error)
             return
         self._dealer = asyncio.create_task(self._deal())
-        self._dealer.add_done_callback(lambda _: self._close())
-        host, port, *_ = self._listener.getsockname()
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        if not (self._settings.api_keys or ip_address(host).is_loopback):
+        self._dealer.add_done_callback(lambda _: self._listener.close())
+        if not (self._settings.api_keys or ip_address(self._listener.getsockname()[0]).is_loopback):
             log.warning("No API key is set, so anyone who can reach %s may use it.", url)
         log.info("Ready on %s (workers: %d). The API is at /docs.", url, self._settings.workers)
-
-    def _close(self) -> None:
-        """Clients whose connections the kernel has already completed are served too."""
-        with self._listener, suppress(OSError):
-            for _ in range(_BACKLOG):
-                with self._listener.accept()[0] as connection:
-                    self._hand_over(connection)
 
     async def _deal(self) -> None:
         loop = asyncio.get_running_loop()

@@ -24,10 +24,9 @@ from demur.server.app import Service
 from demur.server.children import HEARTBEAT, SETTINGS_VARIABLE
 from demur.server.connection import IDLE_SECONDS, Connection
 from demur.server.metrics import keep_values_in_slot
-from demur.server.settings import FINISH_SECONDS, Settings
+from demur.server.settings import CLOSING_SECONDS, FINISH_SECONDS, Settings
 
-# The supervisor closes the port first, and may have a last connection to pass on.
-_HANDOVER_SECONDS = 0.25
+_YOUNG_OBJECTS = 20_000
 
 
 class _Server(uvicorn.Server):
@@ -46,7 +45,7 @@ class _Server(uvicorn.Server):
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=IDLE_SECONDS,
-                timeout_lame_duck=drain_seconds + _HANDOVER_SECONDS,  # type: ignore[arg-type]
+                timeout_lame_duck=drain_seconds + CLOSING_SECONDS,  # type: ignore[arg-type]
                 timeout_graceful_shutdown=FINISH_SECONDS,
             )
         )
@@ -57,7 +56,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
         self._channel.setblocking(False)
-        asyncio.get_running_loop().add_reader(self._channel, self._adopt_connection)
+        asyncio.get_running_loop().add_reader(self._channel, self._adopt_connections)
         self._each_second()
 
     def _each_second(self) -> None:
@@ -70,7 +69,7 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.draining = True
         if sig == signal.SIGINT:
-            self.config.timeout_lame_duck = _HANDOVER_SECONDS  # type: ignore[assignment]
+            self.config.timeout_lame_duck = CLOSING_SECONDS  # type: ignore[assignment]
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -80,17 +79,19 @@ class _Server(uvicorn.Server):
         )
         await super().shutdown()
 
-    def _adopt_connection(self) -> None:
+    def _adopt_connections(self) -> None:
+        """All that are waiting, since under load the loop may not come back here soon."""
         loop = asyncio.get_running_loop()
-        message, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1)
-        if not message:  # The supervisor is gone, or this worker has stopped taking connections.
+        with suppress(BlockingIOError):
+            while (received := socket.recv_fds(self._channel, 1, 1))[0]:
+                for descriptor in received[1]:
+                    accepted = socket.socket(fileno=descriptor)
+                    task = loop.create_task(loop.connect_accepted_socket(self._protocol, accepted))
+                    self._adoptions.add(task)
+                    task.add_done_callback(self._adoptions.discard)
+            # The supervisor is gone, or this worker has stopped taking connections.
             loop.remove_reader(self._channel)
             self.should_exit = True
-        for descriptor in descriptors:
-            connection = socket.socket(fileno=descriptor)
-            adoption = loop.create_task(loop.connect_accepted_socket(self._protocol, connection))
-            self._adoptions.add(adoption)
-            adoption.add_done_callback(self._adoptions.discard)
 
     def _protocol(self) -> asyncio.Protocol:
         return Connection(self.config, self.server_state, app_state={})
@@ -111,6 +112,7 @@ def work(settings: Settings, slot: int, channel: socket.socket) -> None:
         return
     # Otherwise every full collection walks all that torch imported, for tens of milliseconds.
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)  # Or a long queue would be walked again and again.
     models = [f"{p.name} {p.manifest.version}: {p.hardware}" for p in predictors]
     channel.sendall(json.dumps({"models": models}).encode() + b"\n")
     _Server(service, channel, settings.drain_seconds).run()
