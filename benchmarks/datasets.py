@@ -75,10 +75,10 @@ def paper_network() -> torch.nn.Sequential:
     return train_paper_network.train(mnist_training_and_calibration()[0])
 
 
-def paper_bundle() -> Path:
+def paper_bundle(adf: bool = False) -> Path:
     training, calibration = mnist_training_and_calibration()
     demur.export_bundle(
-        paper_network(), training, BUILD / "paper", calibration=calibration, background=0
+        paper_network(), training, BUILD / "paper", calibration=calibration, background=0, adf=adf
     )
     return BUILD / "paper"
 

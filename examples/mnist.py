@@ -27,7 +27,7 @@ def train_and_export(
     options = parser.parse_args()
     training, calibration = training_and_calibration(options.mnist)
     bundle = demur.export_bundle(
-        train(training), training, options.out, calibration=calibration, background=0
+        train(training), training, options.out, calibration=calibration, background=0, adf=True
     )
     print(demur.describe(bundle))
 

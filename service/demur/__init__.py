@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from demur.client import predict_remotely as predict_remotely
     from demur.errors import DemurError as DemurError
     from demur.evaluation.evaluate import evaluate_bundle as evaluate_bundle
-    from demur.export.calibration import calibrate_bundle as calibrate_bundle
     from demur.export.pipeline import export_bundle as export_bundle
+    from demur.export.recalibration import calibrate_bundle as calibrate_bundle
     from demur.export.updating import update_bundle as update_bundle
     from demur.predictor import load as load
     from demur.server.supervisor import serve as serve
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # Each name is imported on first use, because torch takes seconds to load.
 _HOMES = {
     "DemurError": "errors",
-    "calibrate_bundle": "export.calibration",
+    "calibrate_bundle": "export.recalibration",
     "describe": "summary",
     "evaluate_bundle": "evaluation.evaluate",
     "export_bundle": "export.pipeline",

@@ -5,7 +5,7 @@ import io
 import json
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
@@ -17,10 +17,11 @@ from pydantic import ValidationError
 
 from demur.errors import BundleError
 from demur.manifest import FORMAT, Manifest
-from demur.storage import current, replace_folder
+from demur.storage import current, folders_in, replace_folder
 
 MANIFEST, GRAPH, HEAD, REPORT = "manifest.json", "features.onnx", "head.npz", "report.html"
-_OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, REPORT, ".DS_Store"})
+DROPOUT, ADF = "dropout.pb", "adf.pb"
+_OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, REPORT, DROPOUT, ADF, ".DS_Store"})
 _OUTSIDE_VERSION = frozenset({"created", "version"})
 
 Location = str | PathLike[str]
@@ -33,6 +34,8 @@ class Bundle:
     manifest: Manifest
     graph: bytes
     arrays: Arrays
+    additions: dict[str, bytes] = field(default_factory=dict)
+    """By file name. Each makes a larger graph when it is appended to `graph`."""
 
 
 def artifacts_folder() -> Path:
@@ -54,7 +57,7 @@ def find_bundles(path: Location | None) -> list[Path]:
     folder = locate(path)
     if _looks_like_bundle(folder):
         return [folder]
-    children = sorted(child for child in folder.glob("[!.]*") if _looks_like_bundle(child))
+    children = sorted(child for child in folders_in(folder) if _looks_like_bundle(current(child)))
     return children or [folder]
 
 
@@ -65,7 +68,8 @@ def read_bundle(path: Location | None = None) -> Bundle:
         raise BundleError(f"{folder} {problem}. A bundle is a folder that `demur export` wrote.")
     text = _read(folder, MANIFEST)
     manifest = _parse_manifest(folder, text)
-    files = {file: _read(folder, file) for file in (GRAPH, HEAD)}
+    added = [DROPOUT, ADF][: 1 + manifest.dropout.adf] if manifest.dropout else []
+    files = {file: _read(folder, file) for file in (GRAPH, HEAD, *added)}
     for file, digest in _digests(files).items():
         if manifest.files.get(file) != digest:
             if _read(folder, MANIFEST) != text:
@@ -73,7 +77,7 @@ def read_bundle(path: Location | None = None) -> Bundle:
             raise _damaged(folder, f"{file} does not match its checksum")
     try:
         with np.load(io.BytesIO(files[HEAD]), allow_pickle=False) as archive:
-            return Bundle(name, manifest, files[GRAPH], dict(archive))
+            return Bundle(name, manifest, files[GRAPH], dict(archive), {n: files[n] for n in added})
     except (ValueError, zipfile.BadZipFile) as error:
         raise _damaged(folder, f"{HEAD} does not hold plain arrays ({error})") from None
 
@@ -84,7 +88,7 @@ def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]
     check_destination(folder)
     head = io.BytesIO()
     np.savez(head, allow_pickle=False, **bundle.arrays)
-    files = {GRAPH: bundle.graph, HEAD: head.getvalue()}
+    files = {GRAPH: bundle.graph, HEAD: head.getvalue(), **bundle.additions}
     fields = bundle.manifest.model_dump(mode="json") | {"files": _digests(files)}
     fields["created"] = datetime.now(UTC).isoformat(timespec="seconds")
     fields["version"] = _version(fields)

@@ -9,20 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from demur.bundle import Arrays
-from demur.errors import UnprocessableError
+from demur.graph.runner import Outputs
 from demur.manifest import PAPER_THRESHOLD, Manifest
-from demur.packing import from_arrays, load_posteriors
+from demur.packing import from_arrays, load_posteriors, optional
+from demur.passes import Passed
 from demur.schema import Options
 from demur.uncertainty.activations import Activations
 from demur.uncertainty.novelty import Novelty, p_values
 from demur.uncertainty.predictive import mean_softmax, sample_logits, standard_noise, vote_shares
+from demur.uncertainty.variances import Correction, Spread
 
 PAPER_PRIOR_PRECISION = 1.0
-MAX_DRAWS = 10_000_000
-"""The most classes × samples that one image may ask for."""
-
-Outputs = list[NDArray[np.float32]]
-"""A feature graph's: the thumbnail, the hidden taps and features, and any inner layers' tensors."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,20 @@ class Verdicts:
     unfamiliar: NDArray[np.bool_]
 
 
+@dataclass(frozen=True)
+class VerdictsWithVariances(Verdicts):
+    variances: dict[str, NDArray[np.float32]]
+
+
+def logit_moments(passed: Passed, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The last layer's step of each pass: [B, T, M, 1]."""
+    slopes, (_, means, variances) = weights[:, :-1].T, passed
+    logits = (means[..., 0] @ slopes + weights[:, -1])[..., None]
+    return logits, None if variances is None else (variances[..., 0] @ slopes.square())[..., None]
+
+
 def activations(outputs: Outputs, weights: Tensor) -> Activations:
+    """`outputs` are the thumbnail, the hidden taps and features, and any inner layers' tensors."""
     thumbnail, layers, *inner = (torch.from_numpy(output).to(weights.device) for output in outputs)
     features = layers[:, 1 - weights.shape[1] :]
     logits = torch.addmm(weights[:, -1], features, weights[:, :-1].T)
@@ -51,20 +61,55 @@ class Classifier:
         self.weights = self.posterior.weights[0]
         self._novelty = from_arrays(Novelty, "novelty", arrays, device)
         self._reference = arrays["reference"]
+        self._correction = optional(Correction, "correction", arrays, device)
 
     @torch.inference_mode()
     def judge(self, outputs: Outputs, options: Options) -> Verdicts:
         images, votes = activations(outputs, self.weights), options.method == "votes"
         shares = (vote_shares if votes else mean_softmax)(*self._logit_gaussian(images, options))
+        return self._verdicts(images, shares, options)
+
+    @torch.inference_mode()
+    def judge_passes(self, passed: Passed, noise_std: float, options: Options) -> Verdicts:
+        logits, variances = logit_moments(passed, self.weights)
+        spread = Spread.of(logits, variances)
+        if noise_std and options.corrected and self._correction:
+            spread = self._correction.apply(spread, noise_std)
+        if options.method == "dropout":  # Eq. 21 of Malmström et al.
+            votes = (logits - logits.amax(2, keepdim=True) == 0).sum((1, 3)).double()
+            shares = votes / votes.sum(1, keepdim=True)
+        else:
+            shares = self._mixture(logits[..., 0], spread.data[..., 0], options)
+        verdicts = self._verdicts(activations(passed.outputs, self.weights), shares, options)
+        parts = {"data": spread.data, "model": spread.model, "total": spread.total}
+        columns = {name: part[..., 0].cpu().numpy() for name, part in parts.items()}
+        return VerdictsWithVariances(**vars(verdicts), variances=columns)
+
+    def _mixture(self, logits: Tensor, variance: Tensor, options: Options) -> Tensor:
+        """The mean softmax over K samples, which take the T passes in turn."""
+        assert self.manifest.dropout is not None
+        sampling, temperature = self.manifest.sampling, self.manifest.dropout.temperature
+        _, passes, classes = logits.shape
+        each = -(-(options.samples or sampling.samples) // passes)
+        noise = _noise(classes, each * passes, sampling.seed, logits.device).view(
+            classes, passes, -1
+        )
+        pmfs = [
+            (means.T[..., None] + std[:, None, None] * noise).softmax(0).mean((1, 2))
+            for means, std in zip(logits / temperature, variance.sqrt() / temperature, strict=True)
+        ]
+        return torch.stack(pmfs)
+
+    def _verdicts(self, images: Activations, shares: Tensor, options: Options) -> Verdicts:
         # One copy back from the device.
         both = torch.column_stack([shares, self._novelty.strangeness(images)])
         results = both.cpu().numpy().astype(np.float64)
         pmf, strangeness = results[:, :-1], results[:, -1]
         familiarity = p_values(self._reference, strangeness)
-        thresholds = self.manifest.thresholds
-        gamma = PAPER_THRESHOLD if votes else thresholds.confidence
+        thresholds, method = self.manifest.thresholds, options.method
+        gamma = PAPER_THRESHOLD if method in ("votes", "dropout") else thresholds.confidence
         ambiguous = pmf.max(1) < (gamma if options.gamma is None else options.gamma)
-        unfamiliar = (familiarity <= thresholds.familiarity) & (not votes)
+        unfamiliar = (familiarity <= thresholds.familiarity) & (method != "votes")
         return Verdicts(pmf, strangeness, familiarity, ambiguous, unfamiliar)
 
     @torch.inference_mode()
@@ -92,9 +137,4 @@ class Classifier:
 
 @lru_cache(maxsize=16)
 def _noise(classes: int, samples: int, seed: int, device: torch.device) -> Tensor:
-    if classes * samples > MAX_DRAWS:
-        raise UnprocessableError(
-            f"With {classes:,} classes, samples can be at most {MAX_DRAWS // classes:,}.",
-            "invalid_option",
-        )
     return standard_noise(classes, samples, seed).to(device)

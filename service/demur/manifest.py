@@ -1,5 +1,6 @@
 """What manifest.json says about a bundle."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -12,6 +13,7 @@ PAPER_THRESHOLD = 0.9
 DEFAULT_FALSE_ALARM_RATE = 0.01
 
 CovarianceForm = Literal["blocks", "kronecker", "full"]
+Task = Literal["classification", "regression"]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -88,10 +90,34 @@ class Calibration(Record):
     softmax_temperature: float = Field(description="Of plain temperature scaling, the baseline.")
 
 
+class Dropout(Record):
+    """MC dropout, and whether ADF can carry noise through it."""
+
+    adf: bool
+    rate: float = 0.05
+    passes: int = 32
+    seed: int = 0
+    temperature: float = Field(default=1.0, description="Divides a classifier's logits for ADF.")
+    layers: int = Field(description="How many of the last layers have their input dropped.")
+    channels: int = Field(description="The width of a pass's mask.")
+    largest: int = Field(description="The most values that one pass has in any tensor.")
+
+
+class Regression(Record):
+    """The figures are from the unseen, independent images that set the intervals."""
+
+    shape: list[int] = Field(description="Of one output. The labels name its first axis.")
+    columns: list[str] = Field(default=[], description="The headings of the targets in tables.")
+    coverage: Rate = 0.9
+    images: int = 0
+    rmse: list[float] = Field(default=[], description="For each label.")
+    width: list[float] = Field(default=[], description="The interval's mean, for each label.")
+
+
 class Manifest(Record):
     format: Literal[1] = 1
-    task: Literal["classification"] = "classification"
-    labels: list[str]
+    task: Task = "classification"
+    labels: list[str] = Field(description="The classes, or the names of the outputs.")
     synsets: list[str] = Field(default=[], description="ImageNet's ids for the labels, if needed.")
     input: Preprocessing
     graph: Literal["features.onnx"] = "features.onnx"
@@ -100,6 +126,8 @@ class Manifest(Record):
     thresholds: Thresholds = Thresholds()
     targets: Targets = Targets()
     calibration: Calibration | None = None
+    dropout: Dropout | None = None
+    regression: Regression | None = None
     files: dict[str, str] = Field(default={}, description="The SHA-256 of each file.")
     created: str = ""
     version: str = Field(default="", description="A hash of all that decides an answer.")
@@ -107,3 +135,7 @@ class Manifest(Record):
     @property
     def classes(self) -> Classes:
         return Classes(self.labels, self.synsets)
+
+    @property
+    def output_size(self) -> int:
+        return math.prod(self.regression.shape) if self.regression else len(self.labels)

@@ -5,18 +5,17 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from tqdm import tqdm
 
-from demur.classifier import Outputs
 from demur.errors import DataError, DemurError
-from demur.graph.runner import Runner
+from demur.graph.runner import Outputs
 from demur.images.alterations import altered
 from demur.images.example import Example
-from demur.images.preprocessing import Pixels, Preprocessing
+from demur.images.preprocessing import Pixels, Preprocessing, frames_of
 from demur.images.streaming import batch_size, decoded_batches
 
 _CHUNK_IMAGES = 512
@@ -64,10 +63,15 @@ def digest(content: bytes | memoryview) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:4])
 
 
+class Network(Protocol):
+    def run(self, images: Pixels, /) -> list[NDArray[Any]]:
+        """Outputs with a row for each image. The second must be finite."""
+
+
 class Observer:
     """Images that cannot be used are named, counted and passed over."""
 
-    def __init__(self, preprocessing: Preprocessing, runner: Runner) -> None:
+    def __init__(self, preprocessing: Preprocessing, runner: Network) -> None:
         self._preprocessing = preprocessing
         self._runner = runner
 
@@ -80,8 +84,9 @@ class Observer:
         side = min(self._preprocessing.height, self._preprocessing.width)
 
         def pixels(example: Example) -> Pixels:
-            picture = self._preprocessing.picture(example.source)
-            return self._preprocessing.pixels(altered(picture, side, Random(seeds[example])))
+            pictures = map(self._preprocessing.picture, frames_of(example.source))
+            copies = [altered(picture, side, Random(seeds[example])) for picture in pictures]
+            return self._preprocessing.pixels(tuple(copies))
 
         return Observed.joined(self._observe(originals.examples, pixels, title))
 

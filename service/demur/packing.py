@@ -38,6 +38,11 @@ def from_arrays(
     )
 
 
+def optional(kind: type[Part], name: str, arrays: Arrays, device: torch.device) -> Part | None:
+    stored = any(key.startswith(f"{name}.") for key in arrays)
+    return from_arrays(kind, name, arrays, device) if stored else None
+
+
 def weight_names(layers: int) -> list[str]:
     """From the last layer back."""
     return ["weights", *(f"inner{depth}.weights" for depth in range(1, layers))]

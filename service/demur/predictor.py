@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from demur import answers
 from demur.bundle import Bundle, Location, read_bundle
-from demur.classifier import Classifier, Verdicts
-from demur.errors import DemurError, ModelError, UnprocessableError
+from demur.classifier import Classifier
+from demur.errors import DemurError, ModelError
 from demur.graph.runner import CUDA_PROVIDER, Runner, cuda_provider_installed
-from demur.images.preprocessing import ImageLike, Pixels
+from demur.images.preprocessing import Frames, Pixels
 from demur.images.streaming import batch_size, decoded_batches
-from demur.schema import Latency, ModelId, Options, Prediction, Reason, milliseconds
-
-_TOP_CLASSES = 5
-_REASONS: list[list[Reason]] = [[], ["ambiguous"], ["unfamiliar"], ["ambiguous", "unfamiliar"]]
+from demur.offers import check_options, noise_std
+from demur.passes import Passes
+from demur.regressor import Regressor
+from demur.schema import Answer, Latency, ModelId, Options, milliseconds
 
 log = logging.getLogger("demur")
 
@@ -43,12 +44,21 @@ def choose_device(name: str) -> torch.device:
 class Predictor:
     def __init__(self, bundle: Bundle, device: str = "auto", threads: int | None = None) -> None:
         self.name = bundle.name
-        self.manifest = bundle.manifest
+        self.manifest = manifest = bundle.manifest
         self.device = choose_device(device)
-        self.batch_size = batch_size(self.manifest.input)
-        self._id: ModelId = {"name": bundle.name, "version": bundle.manifest.version}
-        self._runner = Runner(bundle.graph, self.device.index, threads)
-        self._classifier = Classifier(bundle.manifest, bundle.arrays, self.device)
+        self._id: ModelId = {"name": bundle.name, "version": manifest.version}
+        self._passes = Passes(bundle, self.device, threads) if manifest.dropout else None
+        self.batch_size = self.costly_batch_size = batch_size(manifest.input)
+        if self._passes:
+            self.costly_batch_size = max(1, min(self.batch_size // 8, self._passes.batch_size))
+        self._head: Classifier | Regressor
+        if self._passes and manifest.regression:
+            self.batch_size = min(self.batch_size, self._passes.batch_size)
+            self._runner = self._passes.plain
+            self._head = Regressor(manifest, bundle.arrays, self.device)
+        else:
+            self._runner = Runner(bundle.graph, self.device.index, threads)
+            self._head = Classifier(manifest, bundle.arrays, self.device)
         if self.device.type == "cuda" and self._runner.provider != CUDA_PROVIDER:
             if not cuda_provider_installed():
                 log.warning("The network runs on the CPU: install onnxruntime-gpu to move it.")
@@ -59,18 +69,18 @@ class Predictor:
     def hardware(self) -> str:
         return f"features on {self._runner.provider}, uncertainty on {self.device}"
 
-    def predict(self, image: ImageLike, **options: Any) -> Prediction:
-        """Classify a path, a file's bytes, a Pillow image or a uint8 array."""
+    def predict(self, image: Frames, **options: Any) -> Answer:
+        """Answer for a path, a file's bytes, a Pillow image, a uint8 array, or a pair of frames."""
         (result,) = self.predict_many([image], **options)
         if isinstance(result, DemurError):
             raise result
         return result
 
     def predict_many(
-        self, images: Iterable[ImageLike], **options: Any
-    ) -> Iterator[Prediction | DemurError]:
+        self, images: Iterable[Frames], **options: Any
+    ) -> Iterator[Answer | DemurError]:
         """A result for each image, in order. One that fails yields its error."""
-        parsed = Options.parse(options)
+        check_options(parsed := Options.parse(options), self.manifest)
         if isinstance(images, str | bytes):
             raise DemurError("predict_many takes several images: for one, use predict.")
         for batch in decoded_batches(images, self.manifest.input.pixels, self.batch_size):
@@ -85,57 +95,59 @@ class Predictor:
                 yield result
 
     def is_costly(self, options: Options) -> bool:
-        return (options.samples or 0) > self.manifest.sampling.samples
+        """Whether the options ask for more work than the default does."""
+        if self.manifest.regression:
+            return bool(noise_std(options) or options.passes)
+        many = (options.samples or 0) > self.manifest.sampling.samples
+        return many or options.method in ("dropout", "adf")
+
+    def warm_up(self) -> None:
+        """The first run at a size allocates memory and picks kernels; no client should wait."""
+        blank, dropout = np.zeros(self.manifest.input.shape, np.uint8), self.manifest.dropout
+        runs = [(self.batch_size, Options()), (1, Options())]
+        if dropout:
+            runs += [(1, Options(method="dropout", passes=2))]
+            runs += [(1, Options(method="adf", passes=2))] * dropout.adf
+        for size, options in runs:
+            for result in self.predict_pixels([blank] * size, options):
+                if isinstance(result, ModelError):
+                    raise result
 
     def predict_pixels(
         self, images: Sequence[Pixels], options: Options
-    ) -> list[Prediction | DemurError]:
-        """Classify one batch of preprocessed images."""
-        start = perf_counter()
+    ) -> list[Answer | DemurError]:
+        """Answer one batch of preprocessed images, with options that have been checked."""
         try:
-            outputs = self._runner.run(np.array(images))
+            return list(self._answers(np.array(images), options))
         except ModelError as error:
             if len(images) == 1:
                 return [error.detached()]
-            # One image may be the cause, and must fail alone.
-            return [self.predict_pixels([image], options)[0] for image in images]
-        extracted = perf_counter()
-        verdicts = self._classifier.judge(outputs, options)
-        end = perf_counter()
-        latency: Latency = {
-            "decode": 0.0,
-            "queue": 0.0,
-            "features": milliseconds(extracted - start),
-            "uncertainty": milliseconds(end - extracted),
-            "total": milliseconds(end - start),
-        }
-        return list(self._predictions(verdicts, latency))
+        # One image may be the cause, and must fail alone.
+        return [self.predict_pixels([image], options)[0] for image in images]
 
-    def _predictions(
-        self, verdicts: Verdicts, latency: Latency
-    ) -> Iterator[Prediction | DemurError]:
-        labels = self.manifest.labels
-        finite = np.isfinite(verdicts.pmf.sum(1) + verdicts.strangeness)
-        leaders = np.argsort(-verdicts.pmf, axis=1, kind="stable")[:, :_TOP_CLASSES]
-        flags = verdicts.ambiguous + 2 * verdicts.unfamiliar
-        columns = verdicts.pmf, leaders, verdicts.familiarity, flags, finite
-        for pmf, top, familiarity, flag, sound in zip(*(c.tolist() for c in columns), strict=True):
-            if not sound:
-                yield UnprocessableError(
-                    "The network's output for this image is not a number.", "not_finite"
-                )
-                continue
-            best, reasons = top[0], list(_REASONS[flag])
-            yield {
-                "class": labels[best],
-                "class_index": best,
-                "confidence": pmf[best],
-                "pmf": pmf,
-                "top": [{"class": labels[index], "probability": pmf[index]} for index in top],
-                "outlier": bool(reasons),
-                "decision": None if reasons else labels[best],
-                "reasons": reasons,
-                "familiarity": familiarity,
-                "model": self._id.copy(),
-                "latency_ms": latency.copy(),
-            }
+    def _answers(self, images: Pixels, options: Options) -> Iterator[Answer | DemurError]:
+        head, labels, noise = self._head, self.manifest.labels, noise_std(options)
+        start = perf_counter()
+        if isinstance(head, Regressor):
+            assert self._passes is not None
+            spread, extracted = self._passes.spread(images, noise, options), perf_counter()
+            batch = head.judge(*spread, noise, options)
+            return answers.estimates(batch, labels, self._id, _latency(start, extracted))
+        if self._passes and options.method in ("dropout", "adf"):
+            passed, extracted = self._passes.run(images, noise, options.passes), perf_counter()
+            verdicts = head.judge_passes(passed, noise, options)
+        else:
+            outputs, extracted = self._runner.run(images), perf_counter()
+            verdicts = head.judge(outputs, options)
+        return answers.predictions(verdicts, labels, self._id, _latency(start, extracted))
+
+
+def _latency(start: float, extracted: float) -> Latency:
+    end = perf_counter()
+    return {
+        "decode": 0.0,
+        "queue": 0.0,
+        "features": milliseconds(extracted - start),
+        "uncertainty": milliseconds(end - extracted),
+        "total": milliseconds(end - start),
+    }

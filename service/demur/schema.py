@@ -1,13 +1,14 @@
 """What callers may ask for and what they get back, the same in Python and over HTTP."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NotRequired, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 from typing_extensions import TypedDict
 
 from demur.errors import DemurError, UnprocessableError
 
 MAX_SAMPLES = 100_000
+MAX_PASSES = 1024
 
 Reason = Literal["ambiguous", "unfamiliar"]
 
@@ -17,10 +18,11 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    method: Literal["calibrated", "votes"] = Field(
+    method: Literal["calibrated", "votes", "dropout", "adf"] = Field(
         default="calibrated",
         description="`calibrated`: the mean softmax over the samples, fitted on held-out images. "
-        "`votes`: the vote shares and the rule of Malmström et al., as published.",
+        "`votes`: the vote shares and the rule of Malmström et al., as published. "
+        "`dropout`: MC dropout. `adf`: MC dropout with input noise, after Loquercio et al.",
     )
     gamma: float | None = Field(
         default=None,
@@ -33,6 +35,26 @@ class Options(BaseModel):
         ge=1,
         le=MAX_SAMPLES,
         description="How many times the logits are sampled; 1000 unless given.",
+    )
+    noise_std: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="The noise in each pixel after resizing, where black to white is 1; for "
+        "`method=adf`, 0.01 unless given.",
+    )
+    corrected: bool = Field(
+        default=True,
+        description="False gives ADF's data variance as published, which is far too small.",
+    )
+    passes: int | None = Field(
+        default=None, ge=2, le=MAX_PASSES, description="How many dropout passes; 32 unless given."
+    )
+    coverage: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="For regression, how often the interval holds the truth; 0.9 unless given.",
     )
 
     @classmethod
@@ -64,6 +86,25 @@ class Latency(TypedDict):
     total: float
 
 
+class Variance(TypedDict):
+    """Of each logit."""
+
+    data: Annotated[list[float], Field(description="From the noise in the image.")]
+    model: Annotated[list[float], Field(description="From the weights, by MC dropout.")]
+    total: Annotated[list[float], Field(description="Their sum.")]
+
+
+Outlier = Annotated[bool, Field(description="True if the answer should not be trusted.")]
+Reasons = Annotated[
+    list[Reason],
+    Field(
+        description="`ambiguous`: no class is likely enough. "
+        "`unfamiliar`: the image is unlike those that the model was fitted on."
+    ),
+]
+Familiarity = Annotated[
+    float, Field(description="The share of familiar images that look at least this strange.")
+]
 Candidate = TypedDict("Candidate", {"class": str, "probability": float})
 
 Prediction = TypedDict(
@@ -74,24 +115,50 @@ Prediction = TypedDict(
         "confidence": Annotated[float, Field(description="Its probability.")],
         "pmf": Annotated[list[float], Field(description="Every class's probability, in order.")],
         "top": Annotated[list[Candidate], Field(description="The five likeliest classes.")],
-        "outlier": Annotated[bool, Field(description="True if the guess should not be trusted.")],
+        "outlier": Outlier,
         "decision": Annotated[str | None, Field(description="The guess if accepted, else null.")],
-        "reasons": Annotated[
-            list[Reason],
-            Field(
-                description="`ambiguous`: no class is likely enough. "
-                "`unfamiliar`: the image is unlike "
-                "those that the model was fitted on."
-            ),
-        ],
-        "familiarity": Annotated[
-            float,
-            Field(description="The share of familiar images that look at least this strange."),
-        ],
+        "reasons": Reasons,
+        "familiarity": Familiarity,
+        "variance": NotRequired[Variance],
         "model": ModelId,
         "latency_ms": Latency,
     },
 )
+
+Array = Annotated[
+    Any,
+    WithJsonSchema({"type": "array", "items": {}}),
+    Field(description="Shaped as the network's output. In Python, a NumPy array."),
+]
+
+
+class Interval(TypedDict):
+    coverage: Annotated[float, Field(description="How often such an interval holds the truth.")]
+    lower: Array
+    upper: Array
+
+
+class Estimate(TypedDict):
+    """A regression model's answer."""
+
+    outputs: Annotated[list[str], Field(description="The names along the arrays' first axis.")]
+    mean: Array
+    variance: Annotated[
+        dict[str, Array],
+        Field(
+            description="`data`, `model` and their `total`; the `residual` that the interval adds "
+            "to that; and `last_layer`, where a scalar or vector comes from a linear layer."
+        ),
+    ]
+    interval: Interval
+    outlier: Outlier
+    reasons: Reasons
+    familiarity: Familiarity
+    model: ModelId
+    latency_ms: Latency
+
+
+Answer = Prediction | Estimate
 
 
 class Failure(TypedDict):

@@ -38,6 +38,12 @@ def current(folder: Path) -> Path:
     return aside if aside and aside.exists() else folder
 
 
+def folders_in(parent: Path) -> set[Path]:
+    """Without hidden ones, but with those that only `current` finds."""
+    set_aside = (parent / child.stem[1:] for child in parent.glob(".?*.old"))
+    return {*parent.glob("[!.]*"), *set_aside}
+
+
 def _set_aside(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.old")
 

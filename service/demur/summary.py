@@ -9,36 +9,65 @@ from demur.text import printable
 
 _LABELS_SHOWN = 12
 
+Figures = tuple[list[str], list[list[tuple[str, ...]]]]
+"""Some sentences, and tables whose first rows are headings."""
+
 
 def describe(bundle: Bundle) -> str:
     """What a bundle holds and promises."""
-    manifest, sampling = bundle.manifest, bundle.manifest.sampling
-    labels, thresholds, calibration = manifest.labels, manifest.thresholds, manifest.calibration
-    shown = ", ".join(name.partition(",")[0] for name in labels[:_LABELS_SHOWN]) + (
-        ", …" if len(labels) > _LABELS_SHOWN else ""
-    )
-    fitting = manifest.fitting
-    layers = "the last layer" if fitting.layers == 1 else f"the last {fitting.layers} layers"
+    manifest, dropout = bundle.manifest, bundle.manifest.dropout
     rows = [
         ("Bundle", f"{bundle.name}, version {manifest.version}, written {manifest.created}"),
-        ("Classes", f"{len(labels):,}: {shown}"),
+        ("Outputs" if manifest.regression else "Classes", _outputs(manifest)),
         ("Input", _input(manifest.input)),
+        *(() if manifest.regression else _classifier_settings(manifest)),
+        ("Unfamiliar", f"familiarity of {manifest.thresholds.familiarity:.3g} or less"),
+    ]
+    if dropout:
+        settings = f"rate {dropout.rate:g}, in {dropout.layers} layers, {dropout.passes} passes"
+        rows.append(("Dropout", settings + ", with ADF" * dropout.adf))
+    rows += (("" if n else "Promises", promise) for n, promise in enumerate(promises(manifest)))
+    text = "\n".join(printable(f"{title:<12}{value}") for title, value in rows)
+    lines, tables = (interval_figures if manifest.regression else _threshold_figures)(manifest)
+    return "\n".join([text, *[""] * len(lines), *lines, *map(table, tables)])
+
+
+def interval_figures(manifest: Manifest) -> Figures:
+    assert manifest.regression is not None
+    measured = zip(
+        manifest.labels, manifest.regression.rmse, manifest.regression.width, strict=True
+    )
+    rows = [(name, f"{rmse:.4g}", f"{width:.4g}") for name, rmse, width in measured]
+    line = f"On the {manifest.regression.images:,} unseen images that set the intervals:"
+    return [line], [[("", "RMSE", "interval width"), *rows[:_LABELS_SHOWN]]]
+
+
+def _outputs(manifest: Manifest) -> str:
+    labels = manifest.labels
+    shape = manifest.regression.shape if manifest.regression else [len(labels)]
+    shown = ", ".join(name.partition(",")[0] for name in labels[:_LABELS_SHOWN])
+    more = ", …" if len(labels) > _LABELS_SHOWN else ""
+    return f"{' × '.join(f'{length:,}' for length in shape)}: {shown}{more}"
+
+
+def _classifier_settings(manifest: Manifest) -> list[tuple[str, str]]:
+    fitting, sampling, gamma = manifest.fitting, manifest.sampling, manifest.thresholds.confidence
+    layers = "the last layer" if fitting.layers == 1 else f"the last {fitting.layers} layers"
+    return [
         ("Covariance", f"{fitting.covariance}, over {layers}, from {fitting.images:,} images"),
         (
             "Sampling",
             f"{sampling.samples} samples, prior precision {sampling.prior_precision:g}, "
             f"scale {sampling.scale:g}, temperature {sampling.temperature:g}",
         ),
-        (
-            "Ambiguous",
-            f"confidence below {thresholds.confidence:g}" if thresholds.confidence else "never",
-        ),
-        ("Unfamiliar", f"familiarity of {thresholds.familiarity:.3g} or less"),
-        *(("" if n else "Promises", promise) for n, promise in enumerate(promises(manifest))),
+        ("Ambiguous", f"confidence below {gamma:g}" if gamma else "never"),
     ]
-    text = "\n".join(printable(f"{title:<12}{value}") for title, value in rows)
+
+
+def _threshold_figures(manifest: Manifest) -> Figures:
+    calibration, thresholds = manifest.calibration, manifest.thresholds
     if not calibration:
-        return text
+        return [], []
     basis = "one from each group" if calibration.grouped else "taken to be independent"
     accuracy = f"{percent(calibration.accuracy)} right" if calibration.labelled else "no labels"
     if 0 < calibration.labelled < calibration.images:
@@ -52,8 +81,8 @@ def describe(bundle: Bundle) -> str:
         )
         for point in calibration.operating_points
     ]
-    measured = table([("threshold", "flagged", "error if accepted", ""), *points])
-    return f"{text}\n\nOn {calibration.images:,} unseen images, {basis} ({accuracy}):\n{measured}"
+    line = f"On {calibration.images:,} unseen images, {basis} ({accuracy}):"
+    return [line], [[("threshold", "flagged", "error if accepted", ""), *points]]
 
 
 def promises(manifest: Manifest) -> list[str]:
@@ -64,6 +93,9 @@ def promises(manifest: Manifest) -> list[str]:
         f"On average at most {percent(rate)} of familiar images are called unfamiliar"
         + (" (there were too few calibration images for 1%)." if fell_back else ".")
     ]
+    if manifest.regression:
+        coverage = percent(manifest.regression.coverage)
+        lines.append(f"On average each output's interval holds the truth {coverage} of the time.")
     bounds = {
         "accepted answers are wrong": manifest.calibration and manifest.calibration.error_bound,
         **{
@@ -97,6 +129,7 @@ def _input(source: Preprocessing) -> str:
     resized = f" from {source.resize}" if source.resize else ""
     mean, std = (" ".join(f"{value:g}" for value in values) for values in (source.mean, source.std))
     return (
+        f"{'two frames of ' * (source.frames - 1)}"
         f"{source.height} × {source.width} {source.colour}, {source.interpolation} "
         f"{source.fit}{resized}, pixels 0 to {255 * source.scale:g}, mean {mean}, std {std}"
     )

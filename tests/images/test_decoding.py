@@ -1,8 +1,10 @@
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from demur.errors import DemurError
@@ -120,6 +122,31 @@ def test_a_bad_png_comment_is_passed_over(chunk, place):
     assert (seen(file[:place] + chunk + file[place:]) == COLOUR).all()
 
 
+def test_comments_do_not_pass_for_transparency_or_orientation():
+    xmp = png_chunk(b"iTXt", b'XML:com.adobe.xmp\0\0\0\0\0tiff:Orientation="6"')
+    file = handmade_png(COLOUR, 8, extra=xmp + png_chunk(b"tEXt", b"transparency\0none"))
+    assert (seen(file) == COLOUR).all()
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("byteorder", "<>")
+def test_tiffs_from_scientific_software(compression, byteorder):
+    def written(*pages, **options):
+        with tifffile.TiffWriter(file := io.BytesIO(), byteorder=byteorder) as writer:
+            for page in pages:
+                reduced = page is not pages[-1]
+                writer.write(page, compression=compression, subfiletype=int(reduced), **options)
+        return file.getvalue()
+
+    planes = COLOUR.transpose(2, 0, 1).astype(np.uint16) * 257
+    assert (seen(written(planes, photometric="rgb", planarconfig="separate")) == COLOUR).all()
+    assert (seen(written(GREY / np.float32(255))) == GREY).all()
+    assert (seen(written(GREY.astype(np.int32) * 257)) == GREY).all()
+    assert (seen(written(GREY[::2, ::2], GREY)) == GREY).all()
+    with pytest.raises(DemurError, match="signed"):
+        seen(written(GREY.view(np.int8)))
+
+
 def test_a_pillow_image_is_left_as_it_was():
     image = Image.new("RGBA", (2, 2), (1, 2, 3, 0))
     assert (seen(image) == 255).all()
@@ -143,6 +170,7 @@ def test_cmyk_is_read_as_colour():
         (JPEG[:2000] + b"\xff\xd9", "damaged_image"),
         (JPEG[:2000].ljust(20_000, b"\0"), "damaged_image"),
         (with_repeated_scans(encoded(PHOTO, "JPEG", progressive=True)), "damaged_image"),
+        (encoded(PHOTO)[:9000].ljust(90_000, b"\0"), "damaged_image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0", "not_an_image"),
         (png_claiming(1, 70_000), "too_many_pixels"),
         (encoded(GREY.astype(np.int32), "TIFF"), "ambiguous_levels"),

@@ -6,6 +6,7 @@ import pytest
 
 from demur.errors import DataError
 from demur.images.sets import open_set
+from tests.files import encoded
 
 IMAGES = np.arange(3 * 4 * 5, dtype=np.uint8).reshape(3, 4, 5)
 
@@ -74,6 +75,18 @@ def test_tables_as_people_save_them(tmp_path, text):
     assert listed(tmp_path / "set.csv", tmp_path) == [("x/a.png", "cat"), ("x/b.png", "dog")]
 
 
+@pytest.mark.parametrize("text", ["id,path\n7,a.png\n", ",filename\n0,a.png\n"])
+def test_row_numbers_are_not_labels(tmp_path, text):
+    (tmp_path / "set.csv").write_text(text)
+    assert listed(tmp_path / "set.csv", tmp_path) == [("a.png", None)]
+
+
+def test_an_image_without_a_suffix_is_found(tmp_path):
+    (tmp_path / "download").write_bytes(encoded(IMAGES[0]))
+    (tmp_path / "README").write_text("Cats")
+    assert listed(tmp_path, tmp_path) == [("download", None)]
+
+
 def test_a_table_can_hold_groups_and_leave_labels_out(tmp_path):
     (tmp_path / "set.csv").write_text("path,Group ID,label\na.png,part 1,ok\nb.png,,\n")
     found = [(example.group, example.label) for example in open_set(tmp_path / "set.csv")]
@@ -86,6 +99,7 @@ def test_a_table_can_hold_groups_and_leave_labels_out(tmp_path):
         (b"a.png,cat,indoor\n", "could hold the labels"),
         (b"a.png,a_mask.png,cat\n", "several columns of images"),
         (b"a.png,cat\nb,dog\n", "line 2"),
+        (b"path,label\nb,dog\na.png,cat\n", "line 2"),
         (b"id,label\n1,cat\n", "no column of image paths"),
         ("a.png,café\n".encode("cp1252"), "not UTF-8"),
     ],

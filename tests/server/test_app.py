@@ -91,6 +91,8 @@ def test_options(server):
 
     assert "ambiguous" not in ask("gamma=0.2")["reasons"]
     assert all((8 * share).is_integer() for share in ask("method=votes&samples=8")["pmf"])
+    assert list(ask("method=adf&noise_std=0.1")["variance"]) == ["data", "model", "total"]
+    assert all((4 * share).is_integer() for share in ask("method=dropout&passes=4")["pmf"])
     assert ask("method=votes&gamma=1")["reasons"] == ["ambiguous"]
 
 
@@ -157,7 +159,12 @@ def test_a_bad_file_fails_alone_in_a_batch(server):
         ("/v1/predict?gama=1", {"content": SEVEN}, 422, "no option 'gama'"),
         ("/v1/predict?gamma=nan", {"content": SEVEN}, 422, "gamma='nan'"),
         ("/v1/predict?samples=0", {"content": SEVEN}, 422, "samples='0'"),
-        ("/v1/predict?method=best", {"content": SEVEN}, 422, "'calibrated' or 'votes'"),
+        (
+            "/v1/predict?method=best",
+            {"content": SEVEN},
+            422,
+            "'calibrated', 'votes', 'dropout' or 'adf'",
+        ),
         ("/v1/models/cats/predict", {"content": SEVEN}, 404, "no model 'cats'.*digits"),
         ("/predict", {"content": SEVEN}, 404, "Not Found: POST /predict"),
         ("/healthz", {}, 405, "Method Not Allowed"),
@@ -232,7 +239,10 @@ def test_metrics_count_requests_verdicts_stages_and_batches(server):
 def test_openapi_describes_what_is_sent_and_returned(server):
     document = server.http.get("/openapi.json").json()
     predict = document["paths"]["/v1/predict"]["post"]
-    assert [parameter["name"] for parameter in predict["parameters"]] == list(Options.model_fields)
+    assert [parameter["name"] for parameter in predict["parameters"]] == [
+        *Options.model_fields,
+        "format",
+    ]
     assert set(predict["requestBody"]["content"]) == {
         "multipart/form-data",
         "application/json",

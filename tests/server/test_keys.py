@@ -26,6 +26,7 @@ def locked(tmp_path_factory):
         ({"authorization": "Bearer secret-1"}, 200),
         ({"authorization": "bearer b"}, 200),
         ({"x-api-key": "secret-2"}, 200),
+        ({"x-api-key": "a proxy's", "authorization": "Bearer a"}, 200),
         ({}, 401),
         ({"x-api-key": ""}, 401),
         ({"x-api-key": "secret"}, 401),

@@ -1,5 +1,6 @@
 import os
 import select
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,9 +19,14 @@ MIB = 2**20
 
 @pytest.fixture(scope="module")
 def cramped():
-    """Room for 3.2 MiB of large bodies, 12 MiB of decoding, and the shortest queue."""
+    """Room for one body of a few MiB and one large image at a time, and the shortest queue."""
     with Server("--memory-mib", 16, "--queue-seconds", 0, "--body-seconds", 5) as running:
         yield running
+
+
+def batch_request(file, count, query=""):
+    form = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n%s\r\n' % file * count
+    return head(len(form) + 5, f"/v1/predict/batch{query}") + form + b"--b--"
 
 
 def enlarged(example, side, kind):
@@ -69,7 +75,7 @@ def test_stalled_uploads_time_out_and_hold_up_no_other(cramped, mnist):
 
 
 def test_large_uploads_wait_or_are_refused_while_small_ones_pass(cramped, mnist):
-    large = enlarged(mnist[0], 2240, "BMP")
+    large = enlarged(mnist[0], 2520, "BMP")
     start, rest = head(len(large)) + large[:400_000], large[400_000:]
     with ExitStack() as stack:
         clients = [stack.enter_context(cramped.send(start)) for _ in range(3)]
@@ -97,6 +103,21 @@ def test_clients_that_retry_all_get_their_own_answer(cramped, mnist, framing):
     assert list(ThreadPoolExecutor(12).map(ask, mnist[:12])) == [e.label for e in mnist[:12]]
 
 
+def test_a_huge_upload_does_not_hold_up_a_photo(server, mnist):
+    with server.send(head(255 * MIB) + bytes(MIB)):
+        time.sleep(0.1)
+        reply = server.http.post("/v1/predict", content=enlarged(mnist[0], 1680, "BMP"))
+        assert reply.json()["class"] == mnist[0].label
+
+
+def test_images_that_wait_to_be_decoded_leave_the_queue_to_others(cramped, mnist):
+    request = batch_request(encoded(Image.new("1", (4000, 4000))), 64)
+    before = cramped.metric("demur_predictions_total")
+    with cramped.send(request), cramped.send(request):
+        wait_until(lambda: cramped.metric("demur_predictions_total") > before)
+        assert cramped.http.post("/v1/predict", content=SEVEN).status_code == 200
+
+
 def test_a_batch_of_large_images_is_never_refused_halfway(cramped, mnist):
     files = [("file", enlarged(example, 1680, "PNG")) for example in mnist[:12]]
     results = cramped.http.post("/v1/predict/batch", files=files).json()["results"]
@@ -104,8 +125,9 @@ def test_a_batch_of_large_images_is_never_refused_halfway(cramped, mnist):
 
 
 def test_a_full_queue_refuses_costly_work_alone_and_drops_that_of_gone_clients(cramped):
-    form = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n%s\r\n' % SEVEN * 1000
-    request = head(len(form) + 5, "/v1/predict/batch?samples=100000") + form + b"--b--"
+    request = batch_request(SEVEN, 400, "?samples=100000")
+    gone = {"route": "/v1/predict/batch", "status": "499"}
+    left = cramped.metric("demur_requests_total", **gone)
     before = cramped.metric("demur_predictions_total")
     with cramped.send(request), cramped.send(request):
         wait_until(lambda: cramped.metric("demur_queue_depth") > 0)
@@ -113,10 +135,9 @@ def test_a_full_queue_refuses_costly_work_alone_and_drops_that_of_gone_clients(c
         for path in ("/healthz", "/readyz"):
             assert cramped.http.get(path).status_code == 200
         assert cramped.http.post("/v1/predict", content=SEVEN).status_code == 200
-    gone = {"route": "/v1/predict/batch", "status": "499"}
-    wait_until(lambda: cramped.metric("demur_requests_total", **gone) == 2)
+    wait_until(lambda: cramped.metric("demur_requests_total", **gone) >= left + 2)
     assert cramped.http.post(SLOW, content=SEVEN).status_code == 200
-    assert cramped.metric("demur_predictions_total") - before < 1000
+    assert cramped.metric("demur_predictions_total") - before < 400
 
 
 def test_uploads_are_neither_stored_nor_logged(mnist, tmp_path):

@@ -76,6 +76,8 @@ def _export(command: ArgumentParser) -> None:
     held_out = command.add_mutually_exclusive_group().add_argument
     held_out("--calibration", metavar="DATA", help=_UNSEEN)
     held_out("--unseen", action="store_true", help="the network saw none of --data, so split it")
+    add("--task", choices=["classification", "regression"], help="default: classification")
+    _columns(command)
     add("--new-head", action="store_true", help="fit a new last layer to the classes of --data")
     add(
         "--weights",
@@ -92,6 +94,11 @@ def _export(command: ArgumentParser) -> None:
     add("--expect-accuracy", type=_rate, metavar="R", help="stop if fewer unseen images are right")
     _device(command)
     _targets(command)
+    add = command.add_argument_group("MC dropout and ADF").add_argument
+    add("--adf", action="store_true", help="also offer method=adf and method=dropout")
+    add("--dropout", action="store_true", help="offer method=dropout alone")
+    add("--dropout-rate", type=_rate, metavar="R", help="default: fitted to unseen images")
+    add("--dropout-layers", type=int, metavar="N", help="default: the last quarter, and at least 2")
     add = command.add_argument_group("preprocessing, as in training").add_argument
     add("--size", type=_size, metavar="N|HxW", help="needed if the network does not state it")
     add("--fit", choices=["stretch", "crop", "pad"], help="default: stretch")
@@ -118,6 +125,7 @@ def _calibrate(command: ArgumentParser, data: str = _UNSEEN) -> None:
     add("bundle", metavar="BUNDLE")
     add("--data", required=True, help=f"{data}: {_DATA_FORMS}")
     add("--out", required=True, metavar="BUNDLE", help="the folder to write; it may be BUNDLE")
+    _columns(command)
     _device(command)
     _targets(command)
 
@@ -135,7 +143,17 @@ def _evaluate(command: ArgumentParser) -> None:
     add("--against", metavar="OLD", help="exit with status 3 if BUNDLE is worse than OLD")
     add("--out", metavar="REPORT", help="write an HTML report to this file")
     add("--json", action="store_true", dest="as_json", help="print the figures as JSON")
+    _columns(command)
     _device(command)
+
+
+def _columns(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--target",
+        action="append",
+        metavar="COLUMN",
+        help="for regression: a table's column for each output, in order; may repeat",
+    )
 
 
 def _device(command: ArgumentParser) -> None:
@@ -161,6 +179,11 @@ def _targets(command: ArgumentParser) -> None:
         help="of one class's images that are accepted as another; may repeat",
     )
     add("--max-flagged", metavar="R", help="of images that are flagged")
+    add(
+        "--coverage",
+        metavar="C",
+        help="of regression intervals that hold the truth (default: 90%%)",
+    )
     add("--gamma", metavar="G", help="a fixed confidence threshold instead (default: 0.9)")
 
 
@@ -171,9 +194,19 @@ def _predict(command: ArgumentParser) -> None:
     where("--bundle", help="default: the built-in digits")
     where("--url", help="a running service, such as http://127.0.0.1:8000")
     add("--json", action="store_true", dest="as_json", help="print one prediction a line")
-    add("--method", choices=["calibrated", "votes"], help="default: calibrated")
+    add("--method", choices=["calibrated", "votes", "dropout", "adf"], help="default: calibrated")
     add("--gamma", type=float, help="override the confidence threshold")
     add("--samples", type=int, help="override the number of samples")
+    add("--noise-std", type=_number, metavar="S", help="the noise for ADF; black to white is 1")
+    add(
+        "--uncorrected",
+        action="store_const",
+        const=False,
+        dest="corrected",
+        help="ADF as it was published",
+    )
+    add("--passes", type=int, metavar="T", help="override the number of dropout passes")
+    add("--coverage", type=_rate, metavar="C", help="override the interval's coverage")
     _device(command)
 
 

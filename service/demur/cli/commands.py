@@ -43,7 +43,7 @@ def evaluate(as_json: bool, **options: Any) -> int:
 
     evaluation = demur.evaluate_bundle(**options)
     print(evaluation.model_dump_json() if as_json else describe_evaluation(evaluation))
-    return _REGRESSED if evaluation.regressed else 0
+    return _REGRESSED if getattr(evaluation, "regressed", False) else 0
 
 
 def inspect(as_json: bool, bundle: str | None = None) -> None:
@@ -59,23 +59,52 @@ def predict(
     url: str | None = None,
     **options: Any,
 ) -> int:
-    files = list(_files(images))
+    from demur.schema import failure
+
+    files: list[Any] = list(_files(images))
     if url is None:
-        results = demur.load(bundle, device).predict_many(files, **options)
+        predictor = demur.load(bundle, device)
+        if predictor.manifest.input.frames == 2:
+            files = _pairs(files)
+        results = predictor.predict_many(files, **options)
     else:
         results = demur.predict_remotely(url, files, os.environ.get("DEMUR_API_KEY"), **options)
     failed = False
     for file, result in zip(files, results, strict=True):
-        if isinstance(result, DemurError):
-            failed = True
-            record, words = {"error": str(result), "code": result.code}, f"error: {result}"
-        else:
-            verdict = f"outlier ({', '.join(result['reasons'])})" if result["outlier"] else "ok"
-            record = dict(result)  # type: ignore[arg-type]
-            words = f"{result['class']}  {result['confidence']:.3f}  {verdict}"
-        line = json.dumps({"file": str(file), **record}) if as_json else f"{file}  {words}"
+        name = " + ".join(map(str, file)) if isinstance(file, tuple) else str(file)
+        failed |= isinstance(result, DemurError)
+        record = failure(result) if isinstance(result, DemurError) else result
+        line = (
+            json.dumps({"file": name, **record}, default=_listed)
+            if as_json
+            else f"{name}  {_words(record)}"
+        )
         print(printable(line))
     return int(failed)
+
+
+def _words(record: Any) -> str:
+    if "error" in record:
+        return f"error: {record['error']}"
+    verdict = f"outlier ({', '.join(record['reasons'])})" if record["outlier"] else "ok"
+    if "class" in record:
+        return f"{record['class']}  {record['confidence']:.3f}  {verdict}"
+    if hasattr(record["mean"][0], "__len__"):
+        return f"a dense output, which --json prints  {verdict}"
+    rows = zip(
+        record["mean"], record["interval"]["lower"], record["interval"]["upper"], strict=True
+    )
+    return "  ".join([*("{:.4g} ({:.4g} to {:.4g})".format(*row) for row in rows), verdict])
+
+
+def _listed(array: Any) -> Any:
+    return array.tolist()
+
+
+def _pairs(files: list[Path]) -> list[tuple[Path, Path]]:
+    if len(files) % 2:
+        raise DataError(f"This model takes frames in pairs, and there are {len(files):,} files.")
+    return list(zip(files[::2], files[1::2], strict=True))
 
 
 def _files(paths: list[Path]) -> Iterator[Path]:

@@ -12,11 +12,14 @@ from demur.classifier import Classifier
 from demur.errors import DataError, DemurError
 from demur.evaluation.comparison import Run, compare
 from demur.evaluation.gallery import gallery
-from demur.evaluation.report import render
-from demur.evaluation.results import Evaluation, measure
+from demur.evaluation.regression import evaluate_regression
+from demur.evaluation.report import regression_report, render
+from demur.evaluation.results import Evaluation, RegressionEvaluation, measure
 from demur.evaluation.scoring import Scored, score
+from demur.evaluation.text import regression_figures
 from demur.graph.runner import Runner
 from demur.images.example import Example
+from demur.images.measured import open_measured
 from demur.images.sets import Data, open_set
 from demur.independence import related, representatives
 from demur.observation import Observer
@@ -30,20 +33,31 @@ def evaluate_bundle(
     foreign: Location | Sequence[Data] = (),
     against: Location | None = None,
     out: Location | None = None,
+    target: Sequence[str] = (),
     device: str = "auto",
-) -> Evaluation:
-    """`against` is an older bundle to compare with, and `out` a file for the HTML report."""
-    examples = open_set(data)
+) -> Evaluation | RegressionEvaluation:
+    """`against` is an older bundle to compare with, and `out` a file for the HTML report.
+
+    For regression, `target` names a table's columns if they are not headed as at export.
+    """
+    opened, report = read_bundle(bundle), None if out is None else _report_file(Path(out))
+    regression = opened.manifest.regression
+    examples = open_measured(data, target or regression.columns) if regression else open_set(data)
     strangers = {
         f"foreign set {number}" if isinstance(images, list) else str(images): [
-            replace(example, label=None) for example in open_set(images)
+            replace(example, label=None)
+            for example in (open_measured(images, None) if regression else open_set(images))
         ]
         for number, images in enumerate(
             [foreign] if isinstance(foreign, str | PathLike) else foreign, 1
         )
     }
-    report = None if out is None else _report_file(Path(out))
-    subject = _Subject(read_bundle(bundle), examples, device)
+    if regression and against is None:
+        measured = evaluate_regression(opened, examples, strangers, choose_device(device))
+        if report:
+            _write(report, regression_report(opened, regression_figures(measured)))
+        return measured
+    subject = _Subject(opened, examples, device)
     older = None if against is None else _Subject(read_bundle(against), examples, device)
     familiar, others = run = subject.run(strangers)
     changes = compare(older.run(strangers), run) if older else []
@@ -56,12 +70,16 @@ def evaluate_bundle(
     evaluation = measure(subject.bundle, familiar, others).model_copy(update=results)
     if report:
         pictures = gallery(familiar, subject.observer, subject.classifier)
-        try:
-            report.parent.mkdir(parents=True, exist_ok=True)
-            report.write_text(render(subject.bundle, evaluation, familiar, pictures), "utf-8")
-        except OSError as error:
-            raise DemurError(f"Cannot write {report}: {error.strerror}.") from None
+        _write(report, render(subject.bundle, evaluation, familiar, pictures))
     return evaluation
+
+
+def _write(report: Path, html: str) -> None:
+    try:
+        report.parent.mkdir(parents=True, exist_ok=True)
+        report.write_text(html, "utf-8")
+    except OSError as error:
+        raise DemurError(f"Cannot write {report}: {error.strerror}.") from None
 
 
 def _report_file(out: Path) -> Path:
@@ -75,6 +93,8 @@ def _report_file(out: Path) -> Path:
 
 class _Subject:
     def __init__(self, bundle: Bundle, examples: list[Example], device: str) -> None:
+        if bundle.manifest.regression:
+            raise DemurError("--against compares classifiers only.")
         bundle.manifest.classes.numbers(examples)  # Fail before the long part.
         chosen = choose_device(device)
         self.bundle = bundle

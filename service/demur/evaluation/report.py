@@ -1,6 +1,6 @@
 """The report: one HTML file with no scripts and no outside requests."""
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from demur.bundle import Bundle
 from demur.evaluation.charts import charts, confusion, notable_classes
@@ -9,7 +9,7 @@ from demur.evaluation.methods import DEFAULT, answers_by_method
 from demur.evaluation.results import Evaluation, measure
 from demur.evaluation.scoring import Scored
 from demur.images.labels import UNLABELLED
-from demur.summary import percent, promises
+from demur.summary import Figures, interval_figures, percent, promises
 
 _CALIBRATION_NOTE = (
     "These are the images that set the thresholds; nothing was fitted to them. For figures from "
@@ -38,6 +38,23 @@ def render(
                 for name, answers in methods.items()
             },
         }
+    return _template("report.html").render(
+        evaluation=evaluation, promises=promises(manifest), gallery=gallery, **figures
+    )
+
+
+def regression_report(bundle: Bundle, figures: Figures | None = None) -> str:
+    lines, tables = figures or interval_figures(bundle.manifest)
+    return _template("regression.html").render(
+        name=bundle.name,
+        version=bundle.manifest.version,
+        promises=promises(bundle.manifest),
+        lines=lines,
+        tables=tables,
+    )
+
+
+def _template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader("demur.evaluation"),
         autoescape=True,
@@ -46,6 +63,4 @@ def render(
         lstrip_blocks=True,
     )
     environment.filters["percent"] = percent
-    return environment.get_template("report.html").render(
-        evaluation=evaluation, promises=promises(manifest), gallery=gallery, **figures
-    )
+    return environment.get_template(name)

@@ -37,6 +37,24 @@ class Evaluation(Record):
     notes: list[str] = Field(default_factory=list)
 
 
+class OutputQuality(Record):
+    rmse: float
+    nll: float
+    """Of a Gaussian with the total and the residual variance."""
+    coverage: float
+    width: float
+
+
+class RegressionEvaluation(Record):
+    model: ModelId
+    images: int
+    unfamiliar: float
+    outputs: dict[str, OutputQuality]
+    foreign: dict[str, float]
+    """The share of each set that was flagged."""
+    notes: list[str]
+
+
 def measure(bundle: Bundle, familiar: Scored, foreign: dict[str, Scored]) -> Evaluation:
     manifest, labelled = bundle.manifest, familiar.rows(familiar.labels != UNLABELLED)
     known = answers_by_method(labelled, manifest) if len(labelled) else {}

@@ -1,11 +1,36 @@
 """An evaluation for the terminal."""
 
-from demur.evaluation.results import Evaluation
-from demur.summary import percent, table
+from demur.evaluation.results import Evaluation, RegressionEvaluation
+from demur.summary import Figures, percent, table
 from demur.text import printable
 
 
-def describe_evaluation(evaluation: Evaluation) -> str:
+def describe_evaluation(evaluation: Evaluation | RegressionEvaluation) -> str:
+    lines, tables = (
+        _figures(evaluation)
+        if isinstance(evaluation, Evaluation)
+        else regression_figures(evaluation)
+    )
+    return "\n\n".join(["\n".join(map(printable, lines)), *map(table, tables)])
+
+
+def regression_figures(evaluation: RegressionEvaluation) -> Figures:
+    model, outputs = evaluation.model, evaluation.outputs.items()
+    line = (
+        f"{model['name']} {model['version']} on {evaluation.images:,} familiar images: "
+        f"{percent(evaluation.unfamiliar)} unfamiliar."
+    )
+    tables: dict[tuple[str, ...], list[tuple[str, ...]]] = {
+        ("", "RMSE", "NLL", "coverage", "interval width"): [
+            (name, f"{q.rmse:.4g}", f"{q.nll:.4f}", percent(q.coverage), f"{q.width:.4g}")
+            for name, q in outputs
+        ],
+        ("Foreign", "flagged"): [(n, percent(share)) for n, share in evaluation.foreign.items()],
+    }
+    return [line, *evaluation.notes], [[head, *rows] for head, rows in tables.items() if rows]
+
+
+def _figures(evaluation: Evaluation) -> Figures:
     model = evaluation.model
     lines = [
         f"{model['name']} {model['version']} on {evaluation.images:,} familiar images: "
@@ -36,5 +61,4 @@ def describe_evaluation(evaluation: Evaluation) -> str:
             for change in evaluation.changes
         ],
     }
-    blocks = [table([heading, *rows]) for heading, rows in tables.items() if rows]
-    return "\n\n".join(["\n".join(map(printable, lines)), *blocks])
+    return lines, [[heading, *rows] for heading, rows in tables.items() if rows]

@@ -8,13 +8,11 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from demur.bundle import Bundle, Location, check_destination, read_bundle, write_bundle
+from demur.bundle import Bundle, Location, write_bundle
 from demur.classifier import Classifier
 from demur.errors import DataError
 from demur.evaluation.metrics import share
@@ -25,17 +23,13 @@ from demur.export.targets import (
     check_targets,
     confidence_threshold,
     familiarity_threshold,
-    parse_targets,
 )
 from demur.export.tuning import Tuned, as_tuned, tune
-from demur.graph.runner import Runner
 from demur.images.example import Example
 from demur.images.labels import UNLABELLED
-from demur.images.sets import Data, open_set
 from demur.independence import Images, marks, related, representatives
 from demur.manifest import Calibration, OperatingPoint, Targets, Thresholds
 from demur.observation import Digests, Observed, Observer
-from demur.predictor import choose_device
 from demur.uncertainty.novelty import p_values
 from demur.uncertainty.thresholds import Mask
 
@@ -45,17 +39,6 @@ _SUSPICIOUSLY_UNFAMILIAR = 0.2
 _USES = ("fitting", "tuning")
 
 log = logging.getLogger("demur")
-
-
-def calibrate_bundle(
-    bundle: Location, data: Data, out: Location, *, device: str = "auto", **targets: Any
-) -> Bundle:
-    """Tune and set thresholds again, on new images or for new `Targets`. Nothing is refitted."""
-    check_destination(Path(out))
-    old, chosen_device, examples = read_bundle(bundle), choose_device(device), open_set(data)
-    wanted = parse_targets(targets, old.manifest.targets)
-    observer = Observer(old.manifest.input, Runner(old.graph, chosen_device.index))
-    return recalibrate(old, observer, examples, wanted, chosen_device, out)
 
 
 def recalibrate(
@@ -70,7 +53,7 @@ def recalibrate(
     bundle.manifest.classes.numbers(examples)  # Fail before the long part.
     observed = Observed.joined(observer.stream(examples, "Calibrating"))
     fitted, tuned_before = (related(observed, bundle.arrays[f"used.{use}"]) for use in _USES)
-    unseen = _unused(observed, fitted)
+    unseen = unused(observed, fitted)
     drawn = set(tuning_and_threshold_sets(observed.rows(unseen).examples)[0])
     if np.sum(tuned_before & fitted) >= len(drawn) / 2:
         # These tuned a new head and then trained it. What they showed still stands.
@@ -110,7 +93,7 @@ def calibrated(
     chosen = targets.choose_gamma or bool(looked_at and targets.gamma is not None)
     arrays = arrays | {"used.thresholds": marks(scored)}
     used = np.concatenate([arrays[f"used.{use}"] for use in _USES])
-    scored = scored.rows(_unused(scored, related(scored, used)))
+    scored = scored.rows(unused(scored, related(scored, used)))
     scored = scored.rows(representatives(scored))
 
     rate = familiarity_threshold(targets.false_alarm_rate, len(scored), supplied)
@@ -136,10 +119,10 @@ def observe_unseen(
     observer: Observer, examples: list[Example], fitted: Digests, title: str
 ) -> Observed:
     observed = Observed.joined(observer.stream(examples, title))
-    return observed.rows(_unused(observed, related(observed, fitted)))
+    return observed.rows(unused(observed, related(observed, fitted)))
 
 
-def _unused(images: Images, used: Mask) -> Mask:
+def unused(images: Images, used: Mask) -> Mask:
     if np.sum(~used) < _FEWEST_IMAGES:
         raise DataError(
             "The calibration images are also in --data, or share its groups: give images that "

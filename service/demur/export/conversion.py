@@ -14,24 +14,34 @@ from torch import nn
 from demur.errors import ModelError
 
 
+class _TwoArguments(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, frames: torch.Tensor) -> Any:
+        return self.network(*frames.chunk(2, 1))
+
+
 def convert_module(
-    module: nn.Module, size: tuple[int, int], channels: Sequence[int]
+    module: nn.Module, size: tuple[int, int], channels: Sequence[int], frames: int
 ) -> tuple[onnx.ModelProto, nn.Module]:
     """The graph for the first input shape that the module takes, and the module as converted."""
     module = copy.deepcopy(module).to("cpu", torch.float32).eval()
-    shapes = [shape for c in channels for shape in ((c, *size), (c * math.prod(size),))]
+    stacked = [count * frames for count in channels]
+    shapes = [shape for c in stacked for shape in ((c, *size), (c * math.prod(size),))]
     faults = []
-    for shape in shapes:
-        example = torch.zeros(2, *shape)  # A batch of one would be taken for a fixed size.
-        try:
-            with torch.no_grad():
-                module(example)
-        except Exception as error:
-            faults.append(error)
-        else:
-            return _convert(
-                module, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},)
-            ), module
+    for candidate in (module, _TwoArguments(module).eval())[:frames]:
+        for shape in shapes:
+            example = torch.zeros(2, *shape)  # A batch of one would be taken for a fixed size.
+            try:
+                with torch.no_grad():
+                    candidate(example)
+            except Exception as error:
+                faults.append(error)
+            else:
+                free_batch = ({0: torch.export.Dim.AUTO},)
+                return _convert(candidate, (example,), dynamic_shapes=free_batch), candidate
     raise ModelError(
         f"The network does not run on images shaped {shapes[0]} ({faults[0]}). "
         "Give the size that it was trained at with --size."

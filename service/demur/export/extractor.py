@@ -1,6 +1,7 @@
 """Split a network into a feature graph and a last layer, and prove that nothing changed."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +16,15 @@ from demur.export.feeding import as_onnx, resolve_preprocessing, stated_fields, 
 from demur.export.sources import Source
 from demur.graph.editing import Nodes, cut, probe
 from demur.graph.head import Head, find_head, identity_head
-from demur.graph.inputs import network_input, with_free_batch, with_pixel_input
+from demur.graph.inputs import network_input, with_frames_stacked, with_free_batch, with_pixel_input
 from demur.graph.layers import InnerLayer, find_inner_layers
-from demur.graph.runner import Runner
+from demur.graph.runner import Outputs, Runner
 from demur.graph.taps import Tap, find_taps
+from demur.graph.versions import OLDEST_FOR_PASSES, at_least
 from demur.images.example import Example
 from demur.images.preprocessing import Pixels, Preprocessing
 
+HEAD_INPUT = "demur/head_input"
 _TOLERANCE = 0.01
 """The largest difference of two logits that counts as rounding, over the logits' range."""
 
@@ -41,68 +44,101 @@ class Extractor:
     """The fields of `preprocessing` that whoever trained the weights gave."""
 
 
-def make_extractor(
-    source: Source, examples: list[Example], options: dict[str, Any], layers: int = 1
-) -> Extractor:
-    """`options` are `PREPROCESSING_OPTIONS`. With no `layers`, the network needs no head."""
+@dataclass(frozen=True)
+class Fed:
+    """A network with its pixel input, and a few images to try it on."""
+
+    model: onnx.ModelProto
+    preprocessing: Preprocessing
+    batch: Pixels
+    stated: frozenset[str]
+
+
+def fed(source: Source, examples: list[Example], options: dict[str, Any], passes: bool) -> Fed:
+    """`options` are `PREPROCESSING_OPTIONS`. `passes` makes it ready for MC dropout and ADF."""
     chosen = stated_fields(source.preprocessing, options)
     pictures = trial_pictures(examples, chosen.get("background", Preprocessing.background))
     original, module = as_onnx(source, chosen, pictures)
+    if passes:
+        original = at_least(original, OLDEST_FOR_PASSES)
+    if chosen.get("frames") == 2:
+        original = with_frames_stacked(original)
     preprocessing = resolve_preprocessing(original, chosen, pictures)
-    batch = np.array([preprocessing.pixels(picture) for picture in pictures])
+    batch = np.array(
+        [preprocessing.pixels([picture] * preprocessing.frames) for picture in pictures]
+    )
     bgr = preprocessing.colour == "bgr"
     model = with_pixel_input(original, preprocessing.shape, *preprocessing.affine, bgr)
+    if module is not None:
+        names = [model.graph.output[0].name, network_input(original).name]
+        outputs, inputs = probe(model, names, batch)
+        with torch.no_grad():
+            expected = module(torch.from_numpy(inputs))
+        while not isinstance(expected, torch.Tensor):  # The first of several outputs.
+            expected = next(iter(expected.values() if isinstance(expected, dict) else expected))
+        check_equal(outputs, expected.numpy(), "its ONNX form")
+    stated = frozenset(stated_fields({}, options) if source.retrained else chosen)
+    return Fed(model, preprocessing, batch, stated)
+
+
+def make_extractor(
+    source: Source,
+    examples: list[Example],
+    options: dict[str, Any],
+    layers: int = 1,
+    passes: bool = False,
+) -> Extractor:
+    """With no `layers`, the network needs no head."""
+    network = fed(source, examples, options, passes)
+    model, batch = network.model, network.batch
     try:
         head = find_head(model, batch)
     except ModelError:
         if layers:
             raise
         head = identity_head(model, model.graph.output[0].name, batch)
-    names = [head.logits, model.graph.output[0].name, network_input(original).name]
-    logits, outputs, inputs = probe(model, names, batch)
-    if module is not None:
-        with torch.no_grad():
-            expected = module(torch.from_numpy(inputs))
-        while not isinstance(expected, torch.Tensor):  # The first of several outputs.
-            expected = next(iter(expected.values() if isinstance(expected, dict) else expected))
-        _check_equal(outputs, expected.numpy(), "its ONNX form")
+    (logits,) = probe(model, [head.logits], batch)
     pixels, *hidden = find_taps(model, head.source, batch)
     inner = find_inner_layers(model, head.source, max(0, layers - 1), batch)
-    graph = _feature_graph(model, head, _outputs(head, pixels, hidden, inner), batch, logits)
-    weights = [_per_class(head), *(layer.weights for layer in inner)][:layers]
-    widths, width = [tap.width for tap in hidden], head.weights.shape[1] - 1
-    stated = frozenset(stated_fields({}, options) if source.retrained else chosen)
-    return Extractor(graph, preprocessing, widths, width, weights, stated)
+    slopes, bias = np.split(head.weights, [-1], axis=1)
 
+    def check(outputs: Outputs) -> None:
+        rebuilt = outputs[1][:, -slopes.shape[1] :] @ slopes.T + bias.T
+        check_equal(rebuilt, logits, "its features and last layer")
 
-def _outputs(
-    head: Head, pixels: Tap, hidden: list[Tap], inner: list[InnerLayer]
-) -> tuple[list[str], list[onnx.NodeProto]]:
-    """What `classifier.activations` expects, and the nodes that compute it."""
     nodes = Nodes("outputs")
+    graph = feature_graph(
+        network, feature_outputs(nodes, head, pixels, hidden, inner), nodes, check
+    )
+    weights = [_per_class(head), *(layer.weights for layer in inner)][:layers]
+    widths = [tap.width for tap in hidden]
+    return Extractor(graph, network.preprocessing, widths, slopes.shape[1], weights, network.stated)
+
+
+def feature_outputs(
+    nodes: Nodes, head: Head, pixels: Tap, hidden: list[Tap], inner: list[InnerLayer]
+) -> list[str]:
+    """Add the nodes that compute what `classifier.activations` expects."""
     by_channel = nodes.constant([0, pixels.shape[0], -1], np.int64)
     thumbnail = nodes.add("Reshape", pixels.pooled(nodes), by_channel, output="demur/thumbnail")
     rest = [name for layer in inner for name in layer.input_and_slopes(nodes)]
-    features = nodes.add("Cast", head.features(nodes), to=onnx.TensorProto.FLOAT)
+    features = nodes.add("Cast", head.features(nodes), to=onnx.TensorProto.FLOAT, output=HEAD_INPUT)
     taps = [tap.pooled(nodes) for tap in hidden]
     layers = nodes.add("Concat", *taps, features, axis=1, output="demur/features")
-    return [thumbnail, layers, *rest], nodes.made
+    return [thumbnail, layers, *rest]
 
 
-def _feature_graph(
-    model: onnx.ModelProto,
-    head: Head,
-    outputs: tuple[list[str], list[onnx.NodeProto]],
-    batch: Pixels,
-    logits: NDArray[Any],
+def feature_graph(
+    network: Fed, names: list[str], nodes: Nodes, check: Callable[[Outputs], None]
 ) -> bytes:
+    """With a free batch size if it can be. `check` raises if the outputs are not the network's."""
+    model, batch = network.model, network.batch
+
     def checked(candidate: onnx.ModelProto) -> bytes:
-        graph: bytes = cut(candidate, *outputs).SerializeToString()
-        runner, (slopes, bias) = Runner(graph), np.split(head.weights, [-1], axis=1)
-        together, alone = (runner.run(images)[1] for images in (batch, batch[:1]))
-        rebuilt = together[:, -slopes.shape[1] :] @ slopes.T + bias.T
-        _check_equal(rebuilt, logits, "its features and last layer")
-        _check_equal(alone, together[:1], "the same with another batch size")
+        graph: bytes = cut(candidate, names, nodes.made).SerializeToString()
+        together, alone = map(Runner(graph).run, (batch, batch[:1]))
+        check(together)
+        check_equal(alone[1], together[1][:1], "the same with another batch size")
         return graph
 
     if network_input(model).batch is not None:
@@ -118,12 +154,12 @@ def _per_class(head: Head) -> NDArray[np.float32]:
     return weights if len(weights) > 1 else np.concatenate([-weights / 2, weights / 2])
 
 
-def _check_equal(found: NDArray[Any], expected: NDArray[Any], what: str) -> None:
+def check_equal(found: NDArray[Any], expected: NDArray[Any], what: str) -> None:
     if not np.isfinite(expected).all():
         raise ModelError("The network's output is not a number: check --scale, --mean and --std.")
     gap = np.abs(found.ravel() - expected.ravel()).max() if found.size == expected.size else np.inf
     if not gap <= _TOLERANCE * np.ptp(expected) + 1e-5:
         raise ModelError(
             f"The network and {what} disagree, by {gap:.3g}. Export it in evaluation mode, "
-            "with one row of logits an image."
+            "with one row of outputs an image."
         )

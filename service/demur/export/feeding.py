@@ -15,7 +15,7 @@ from demur.export.conversion import convert_module, convert_program
 from demur.export.sources import Source
 from demur.graph.inputs import network_input
 from demur.images.example import Example
-from demur.images.preprocessing import Preprocessing
+from demur.images.preprocessing import Preprocessing, frames_of
 
 PREPROCESSING_OPTIONS = frozenset({"size", *(field.name for field in fields(Preprocessing))})
 _TRIAL_IMAGES = 5
@@ -42,7 +42,7 @@ def trial_pictures(examples: list[Example], background: int) -> list[Image.Image
     stride = max(1, len(examples) // _TRIAL_IMAGES)
     for example in islice([*examples[::stride], *examples], 100):
         try:
-            pictures.append(reader.picture(example.source))
+            pictures.append(reader.picture(frames_of(example.source)[0]))
         except DemurError as error:
             fault = fault or f"{example.name}: {error}"
         if len(pictures) == _TRIAL_IMAGES:
@@ -59,8 +59,10 @@ def as_onnx(
         return source.network, None
     log.info("Converting the network to ONNX")
     if isinstance(source.network, nn.Module):
-        channels = _channels(chosen, pictures)
-        return convert_module(source.network, _size(chosen, pictures), (channels, 4 - channels))
+        channels, size = _channels(chosen, pictures), _size(chosen, pictures)
+        return convert_module(
+            source.network, size, (channels, 4 - channels), chosen.get("frames", 1)
+        )
     return convert_program(source.network), None
 
 
@@ -87,8 +89,14 @@ def resolve_preprocessing(
 ) -> Preprocessing:
     declared = network_input(model)
     height, width = declared.size or _size(chosen, pictures)
-    channels = declared.channels or _channels(chosen, pictures)
-    implied = Preprocessing(height, width, "grey" if channels == 1 else "rgb")
+    frames = chosen.get("frames", 1)
+    if declared.channels and (declared.channels in (2, 6)) != (frames == 2):
+        raise ModelError(
+            f"The network takes {declared.channels} channels, but each example has {frames} "
+            "frame(s). For two frames use --task regression, and a table with `path` and `path2`."
+        )
+    channels = declared.channels // frames if declared.channels else _channels(chosen, pictures)
+    implied = Preprocessing(height, width, "grey" if channels == 1 else "rgb", frames=frames)
     if declared.element_type == onnx.TensorProto.UINT8:
         implied = replace(implied, scale=1.0)
     result = replace(implied, **chosen)

@@ -1,7 +1,7 @@
 """Fit the covariance, the novelty score and a new head. Only the last needs labels."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import numpy as np
@@ -12,12 +12,14 @@ from demur.bundle import Arrays
 from demur.classifier import activations
 from demur.errors import ModelError
 from demur.export.extractor import Extractor
+from demur.graph.runner import Outputs
 from demur.images.example import Example
 from demur.images.labels import UNLABELLED, Classes
 from demur.independence import marks
 from demur.manifest import CovarianceForm, Fitting
 from demur.observation import Observed, Observer
 from demur.packing import covariance_kinds, from_arrays, to_arrays, weight_names
+from demur.uncertainty.activations import Activations
 from demur.uncertainty.covariance import Statistics
 from demur.uncertainty.novelty import Novelty
 from demur.uncertainty.optimisation import fit_linear_head
@@ -103,7 +105,11 @@ class Sampler:
 
 @torch.inference_mode()
 def fit_novelty(
-    sample: Observed, tuning: Observed, observer: Observer, weights: Tensor, widths: list[int]
+    sample: Observed,
+    tuning: Observed,
+    observer: Observer,
+    view: Callable[[Outputs], Activations],
+    widths: list[int],
 ) -> Novelty:
     """`sample` gives the familiar images, and `tuning` how far unseen ones stray from them."""
     tuning = tuning.rows(np.argsort(tuning.digests))  # As good as shuffled.
@@ -113,7 +119,7 @@ def fit_novelty(
     originals = [places[example] for example in copies.examples if example in places]
     unseen = Observed.joined([tuning, copies.rows(slice(len(originals), None))])
     parts = sample, sample.rows(originals), copies.rows(slice(len(originals))), unseen
-    seen, before, after, held_out = (activations(part.outputs, weights) for part in parts)
+    seen, before, after, held_out = (view(part.outputs) for part in parts)
     return Novelty.fit(seen, (before, after), held_out, widths)
 
 

@@ -1,6 +1,7 @@
 """From a trained network and its images to a bundle."""
 
 from collections.abc import Iterable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_args
@@ -9,22 +10,27 @@ import numpy as np
 import torch
 
 from demur.bundle import Arrays, Bundle, Location, check_destination
+from demur.classifier import activations
 from demur.errors import DataError, ModelError
 from demur.evaluation.scoring import Scored
+from demur.export.additions import Additions, Wanted
 from demur.export.calibration import calibrated, observe_unseen, write_with_report
 from demur.export.classes import new_classes, trained_classes
 from demur.export.diagnosis import check_answers
-from demur.export.extractor import Extractor, make_extractor
+from demur.export.dropout import fit_for_classes
+from demur.export.extractor import HEAD_INPUT, Extractor, make_extractor
 from demur.export.feeding import PREPROCESSING_OPTIONS
 from demur.export.fitting import Curvature, Sampler, fit_head, fit_novelty, plan_fitting
+from demur.export.regression import export_regression
 from demur.export.sources import Model, open_model
 from demur.export.splits import Sets, choose_sets
 from demur.export.targets import check_targets, parse_targets
 from demur.export.tuning import tune
 from demur.graph.runner import Runner
 from demur.images.labels import Classes, Names, read_names
+from demur.images.measured import open_measured
 from demur.images.sets import Data
-from demur.manifest import CovarianceForm, Manifest, Targets
+from demur.manifest import CovarianceForm, Manifest, Targets, Task
 from demur.observation import Observed, Observer
 from demur.packing import to_arrays, weight_names
 from demur.predictor import choose_device
@@ -35,6 +41,7 @@ def export_bundle(
     data: Data,
     out: Location,
     *,
+    task: Task = "classification",
     calibration: Data | None = None,
     unseen: bool = False,
     new_head: bool = False,
@@ -48,11 +55,24 @@ def export_bundle(
 ) -> Bundle:
     """Fit on `data`, calibrate on images that the network never saw, and write `out`.
 
-    `options` are `size`, and the fields of `Preprocessing` and of `Targets`.
+    `options` are `size`, and the fields of `Preprocessing`, `Targets` and `Wanted`. Regression
+    takes `target` and `coverage` too.
     """
     check_destination(Path(out))
+    wanted = Wanted.taken_from(options, task)
     preprocessing = {name: options.pop(name) for name in PREPROCESSING_OPTIONS & options.keys()}
-    targets, chosen_device = parse_targets(options), choose_device(device)
+    chosen_device = choose_device(device)
+    if task == "regression":
+        if new_head or labels or layers != 1 or covariance or expect_accuracy is not None:
+            raise ModelError(
+                "--new-head, --labels, --layers, --covariance and --expect-accuracy are for "
+                "classifiers: leave them out."
+            )
+        assert wanted is not None
+        read = partial(open_measured, columns=options.get("target", ()))
+        sets, source = choose_sets(data, calibration, unseen, read), open_model(model, weights)
+        return export_regression(source, sets, out, preprocessing, wanted, options, chosen_device)
+    targets = parse_targets(options)
     if covariance not in (None, *get_args(CovarianceForm)):
         raise ModelError(f"--covariance is one of {get_args(CovarianceForm)}, not {covariance!r}.")
     if layers < 1 or (new_head and layers > 1):
@@ -62,7 +82,10 @@ def export_bundle(
         raise DataError("--expect-accuracy is a share, such as 0.9 or 90%, and needs labels.")
     given = None if labels is None else read_names(labels)
     source = open_model(model, weights)
-    extractor = make_extractor(source, sets.fitting, preprocessing, 0 if new_head else layers)
+    uncertain = 0 if new_head else layers
+    extractor = make_extractor(source, sets.fitting, preprocessing, uncertain, passes=bool(wanted))
+    # Now, so that an operator without a rule is named before the long part.
+    additions = Additions.build(extractor, HEAD_INPUT, wanted) if wanted else None
     if new_head:
         classes = new_classes(sets, given)
     else:
@@ -73,7 +96,7 @@ def export_bundle(
     del source  # A large network would otherwise stay in memory twice.
     observer = Observer(extractor.preprocessing, Runner(extractor.graph, chosen_device.index))
     bundle, scored = fit_bundle(
-        extractor, observer, sets, classes, covariance, targets, chosen_device
+        extractor, observer, sets, classes, covariance, targets, chosen_device, additions
     )
     if expect_accuracy is None and not new_head:
         check_answers(scored.logits.argmax(1), scored.labels, classes)
@@ -94,6 +117,7 @@ def fit_bundle(
     form: CovarianceForm | None,
     targets: Targets,
     device: torch.device,
+    additions: Additions | None = None,
 ) -> tuple[Bundle, Scored]:
     """The bundle, and its answers on the images that set its thresholds."""
     check_targets(targets, classes)
@@ -115,7 +139,8 @@ def fit_bundle(
     arrays |= curvature.arrays()
 
     tuning = observe_unseen(observer, sets.tuning, arrays["used.fitting"], "Tuning")
-    novelty = fit_novelty(sampler.take(), tuning, observer, weights[0], extractor.hidden_widths)
+    view = partial(activations, weights=weights[0])
+    novelty = fit_novelty(sampler.take(), tuning, observer, view, extractor.hidden_widths)
     manifest = Manifest(
         labels=list(classes.names),
         synsets=list(classes.synsets),
@@ -123,6 +148,8 @@ def fit_bundle(
         fitting=curvature.fitting,
     )
     draft = Bundle("", manifest, extractor.graph, arrays | to_arrays("novelty", novelty))
+    if additions:
+        draft = fit_for_classes(additions.added_to(draft), tuning, additions.wanted, device)
     tuned = tune(draft, tuning, device)
     if not extractor.weights:
         # Labelled photos are dear, so a new head learns from the tuning images too, now that they

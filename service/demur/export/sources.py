@@ -13,14 +13,13 @@ from typing import Any
 import onnx
 import torch
 from google.protobuf.message import DecodeError
-from onnx import version_converter
 from torch import nn
 
 from demur.errors import ModelError
 from demur.export.checkpoints import load_weights, pickled_classes
 from demur.export.hubs import HUBS
+from demur.graph.versions import OLDEST_THAT_RUNS, at_least
 
-_OLDEST_OPSET = 7  # That onnxruntime runs.
 _NAME_KEYS = ("names", "labels", "classes", "class_names", "id2label")
 _SIZE_KEYS = ("imgsz", "image_size", "size")
 
@@ -91,16 +90,7 @@ def _open_onnx(path: Path) -> Source:
         network = onnx.load(path)
     except (OSError, DecodeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"{path} is not a readable ONNX file: {error}") from None
-    try:
-        opsets = [
-            opset.version for opset in network.opset_import if opset.domain in ("", "ai.onnx")
-        ]
-        if min(opsets, default=_OLDEST_OPSET) < _OLDEST_OPSET:
-            network = version_converter.convert_version(network, _OLDEST_OPSET)
-    except RuntimeError as error:
-        raise ModelError(
-            f"{path} is too old to upgrade: export it with opset 17. {error}"
-        ) from None
+    network = at_least(network, OLDEST_THAT_RUNS)
     metadata = {entry.key: _literal(entry.value) for entry in network.metadata_props}
     names = next((metadata[key] for key in _NAME_KEYS if key in metadata), None)
     if isinstance(names, str | tuple):

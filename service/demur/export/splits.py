@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,13 +43,18 @@ def validation_beside(data: Data, calibration: Data | None) -> tuple[Data, Data 
     return folder, calibration
 
 
-def choose_sets(data: Data, calibration: Data | None, unseen: bool) -> Sets:
+def choose_sets(
+    data: Data,
+    calibration: Data | None,
+    unseen: bool,
+    read: Callable[[Data], list[Example]] = open_set,
+) -> Sets:
     if calibration is not None and unseen:
         raise DataError("Give either --calibration or --unseen, not both.")
     data, calibration = validation_beside(data, calibration)
-    examples = open_set(data)
+    examples = read(data)
     if calibration is not None:
-        held_out = open_set(calibration)
+        held_out = read(calibration)
         return Sets(examples, *tuning_and_threshold_sets(held_out), len(held_out))
     if unseen:
         held_out, rest = _split(examples, min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(examples)))

@@ -21,6 +21,8 @@ log = logging.getLogger("demur")
 
 def parse_targets(given: dict[str, Any], earlier: Targets | None = None) -> Targets:
     """Earlier targets are kept for a threshold that `given` leaves alone."""
+    if misplaced := given.keys() & {"target", "coverage"}:
+        raise DemurError(f"--{min(misplaced)} is for --task regression.")
     if unknown := given.keys() - Targets.model_fields.keys():
         raise DemurError(f"There is no option {some(unknown)}.")
     if earlier:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from demur.bundle import Bundle, Location, check_destination, read_bundle
-from demur.errors import DataError
+from demur.errors import BundleError, DataError
 from demur.export.calibration import recalibrate
 from demur.export.fitting import Curvature
 from demur.export.splits import validation_beside
@@ -34,6 +34,10 @@ def update_bundle(
     """Add `data` to the covariance, as if it had been there at export, and calibrate again."""
     check_destination(Path(out))
     old, chosen_device = read_bundle(bundle), choose_device(device)
+    if old.manifest.regression:
+        raise BundleError(
+            "Only a classifier can be updated: export this again, with all the images."
+        )
     wanted = parse_targets(targets, old.manifest.targets)
     data, calibration = validation_beside(data, calibration)
     if calibration is None:

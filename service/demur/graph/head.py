@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto
 
 from demur.errors import ModelError
-from demur.graph.editing import Nodes, attributes_of, probe, varying_tensors
+from demur.graph.editing import Nodes, attributes_of, node_title, probe, varying_tensors
 
 LINEAR_OPERATORS = frozenset({"Gemm", "MatMul", "Conv"})
 _LINKS = frozenset({"Softmax", "LogSoftmax", "Sigmoid"})
@@ -142,7 +142,7 @@ def _constants(model: ModelProto, names: list[str], batch: NDArray[np.uint8]) ->
 
 def _no_head(node: NodeProto) -> ModelError:
     return ModelError(
-        f"The network's output comes through {node.op_type} node {node.name or node.output[0]!r}, "
+        f"The network's output comes through {node_title(node)}, "
         "not from a linear layer with fixed weights. Export the float network up to its logits, "
         "or fit a layer to its output with --new-head."
     )

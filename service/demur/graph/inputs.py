@@ -27,8 +27,7 @@ class NetworkInput:
 
 
 def network_input(model: ModelProto) -> NetworkInput:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [source for source in model.graph.input if source.name not in weights]
+    inputs = _true_inputs(model)
     if len(inputs) != 1:
         raise ModelError(
             f"The network must have one input, the image; it has {[i.name for i in inputs]}."
@@ -41,6 +40,10 @@ def network_input(model: ModelProto) -> NetworkInput:
         case [_, (1 | 3) as channels, height, width]:
             layout = "nchw"
         case [_, height, width, (1 | 3) as channels]:
+            layout = "nhwc"
+        case [_, (2 | 6) as channels, height, width]:  # Two frames.
+            layout = "nchw"
+        case [_, height, width, (2 | 6) as channels]:
             layout = "nhwc"
         case [_, None, height, width]:
             layout, channels = "nchw", None
@@ -59,6 +62,26 @@ def network_input(model: ModelProto) -> NetworkInput:
     return NetworkInput(name, declared.elem_type, layout, lengths[0], channels, size)
 
 
+def with_frames_stacked(model: ModelProto) -> ModelProto:
+    """A network that takes two frames as two inputs, made to take them as one."""
+    inputs = _true_inputs(model)
+    shapes = [[axis.dim_value or None for axis in i.type.tensor_type.shape.dim] for i in inputs]
+    if len(inputs) != 2 or shapes[0] != shapes[1] or len(shape := shapes[0]) != 4:
+        return model
+    axis = 3 if shape[3] in (1, 3) and shape[1] not in (1, 3) else 1
+    shape[axis] = 2 * (shape[axis] or 3)
+    both = helper.make_tensor_value_info(
+        "demur/frames", inputs[0].type.tensor_type.elem_type, shape
+    )
+    split = helper.make_node(
+        "Split", [both.name], [i.name for i in inputs], axis=axis, num_outputs=2
+    )
+    result = copied(model)
+    replace_all(result.graph.node, [split, *model.graph.node])
+    replace_all(result.graph.input, [both])
+    return result
+
+
 def with_pixel_input(
     model: ModelProto,
     shape: tuple[int, int, int],
@@ -70,7 +93,8 @@ def with_pixel_input(
     source, nodes = network_input(model), Nodes("input")
     tensor = PIXELS
     if swap_red_and_blue:
-        tensor = nodes.add("Gather", tensor, nodes.constant([2, 1, 0], np.int64), axis=3)
+        order = np.arange(shape[2]).reshape(-1, 3)[:, ::-1].ravel()
+        tensor = nodes.add("Gather", tensor, nodes.constant(order, np.int64), axis=3)
     per_channel: tuple[int, ...] = (-1,)
     if source.layout != "nhwc":
         tensor, per_channel = nodes.add("Transpose", tensor, perm=[0, 3, 1, 2]), (-1, 1, 1)
@@ -122,6 +146,22 @@ def with_free_batch(model: ModelProto) -> ModelProto:
     replace_all(result.graph.node, [*nodes.made, *result.graph.node])
     replace_all(result.graph.input, [_pixels(None, tuple(shape))])
     return result
+
+
+def with_float_pixels(model: ModelProto) -> ModelProto:
+    """For noise that is neither rounded nor clipped."""
+    result = copied(model)
+    result.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    for node in result.graph.node:
+        if node.op_type == "Cast" and node.name.startswith("demur/input/"):
+            (kind,) = node.attribute
+            kind.i = TensorProto.FLOAT if kind.i == TensorProto.UINT8 else kind.i
+    return result
+
+
+def _true_inputs(model: ModelProto) -> list[ValueInfoProto]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [source for source in model.graph.input if source.name not in weights]
 
 
 def _pixels(batch: int | None, shape: tuple[int, ...]) -> ValueInfoProto:

@@ -15,13 +15,15 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 _EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _LOG_FATAL_ONLY = 4  # Anything less grave reaches the caller as an exception.
 
+Outputs = list[NDArray[np.float32]]
+
 
 def cuda_provider_installed() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
 class Runner:
-    """A graph with one input, whose first axis is the batch."""
+    """A graph whose inputs have the batch as their first axis."""
 
     def __init__(self, graph: bytes, gpu: int | None = None, threads: int | None = None) -> None:
         options = onnxruntime.SessionOptions()
@@ -41,26 +43,25 @@ class Runner:
         except Exception as error:  # onnxruntime's errors share no narrower base.
             raise ModelError(f"onnxruntime cannot load the network: {error}") from None
         self._session.disable_fallback()
-        (source,) = self._session.get_inputs()
-        self._input: str = source.name
+        inputs = self._session.get_inputs()
+        self._inputs = [source.name for source in inputs]
         self._outputs = [output.name for output in self._session.get_outputs()]
-        self._fixed_batch = source.shape[0] if isinstance(source.shape[0], int) else None
+        self.fixed_batch = inputs[0].shape[0] if isinstance(inputs[0].shape[0], int) else None
 
     @property
     def provider(self) -> str:
         return str(self._session.get_providers()[0])
 
-    def run(self, batch: NDArray[Any]) -> list[NDArray[Any]]:
-        size = self._fixed_batch
-        if size is None or size == len(batch):
+    def run(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
+        size, rows = self.fixed_batch, len(inputs[0])
+        if size is None or size == rows:
+            feed = dict(zip(self._inputs, inputs, strict=True))
             try:
-                return list(self._session.run(self._outputs, {self._input: batch}))
+                return list(self._session.run(self._outputs, feed))
             except Exception as error:
                 message = f"onnxruntime cannot run the network: {error}"
                 raise ModelError(message, "network_failed") from None
         # np.resize fills the last part by repeating rows.
-        parts = np.resize(batch, (-(-len(batch) // size), size, *batch.shape[1:]))
-        results = zip(*map(self.run, parts), strict=True)
-        return [
-            np.concatenate([np.atleast_1d(x) for x in result])[: len(batch)] for result in results
-        ]
+        parts = (np.resize(x, (-(-rows // size), size, *x.shape[1:])) for x in inputs)
+        results = zip(*map(self.run, *parts), strict=True)
+        return [np.concatenate([np.atleast_1d(x) for x in result])[:rows] for result in results]

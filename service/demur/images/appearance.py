@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageCms
 
-from demur.errors import UnprocessableError
+from demur.images.tiff import ambiguous_levels
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -51,8 +51,12 @@ def as_seen(image: Image.Image, background: int) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> Image.Transpose | None:
+    """From EXIF alone. Pillow would fall back on XMP, where a stale copy may be left."""
     with suppress(Exception):  # Broken metadata must not reject good pixels.
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        exif = image.getexif() if "Raw profile type exif" in image.info else Image.Exif()
+        if "exif" in image.info:
+            exif.load(image.info["exif"])
+        return _UPRIGHT.get(exif.get(ExifTags.Base.Orientation, 1))
     return None
 
 
@@ -66,11 +70,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     if not (levels.min() >= 0 and brightest <= white) or (
         image.mode == "I" and 0 < brightest < 256
     ):
-        raise UnprocessableError(
-            f"The image's values run from {levels.min():g} to {brightest:g}, in a type that does "
-            "not say which is white: save it with 8 or 16 unsigned bits a channel.",
-            "ambiguous_levels",
-        )
+        raise ambiguous_levels(f"run from {levels.min():g} to {brightest:g}")
     scaled = np.empty(levels.shape, np.uint8)
     for row, values in enumerate(levels):  # All at once would take eight more bytes a pixel.
         scaled[row] = values * (255 / white) + 0.5

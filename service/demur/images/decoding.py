@@ -4,9 +4,10 @@ import io
 
 import pillow_heif
 from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from demur.errors import DemurError, TooLargeError, UnprocessableError, UnsupportedImageError
-from demur.images import jpeg, png
+from demur.images import jpeg, png, tiff
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535
@@ -60,7 +61,7 @@ class Encoded:
             if self._format == "JPEG":
                 jpeg.load(image, self._data)
             elif self._format == "PNG":
-                png.load(image)
+                png.load(image, self._data)
             else:
                 image.load()
         except Exception as error:  # Pillow's decoders raise many types on bad data.
@@ -81,12 +82,21 @@ class Encoded:
 def _opened(data: bytes) -> ImageFile.ImageFile:
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if isinstance(image, TiffImageFile):
+            tiff.prepare(image)
+    except DemurError:
+        raise
     except UnidentifiedImageError:
         if name := format_of(data):
-            raise damaged(f"its {name} header cannot be read") from None
+            raise UnprocessableError(
+                f"The file is damaged, cut off, or a rare kind of {name}: send all of it, or save "
+                "it again with 8 bits a channel.",
+                "damaged_image",
+            ) from None
         raise UnsupportedImageError(
             f"These bytes are not an image in a supported format ({', '.join(FORMATS)}); "
-            f"they begin with {data[:24]!r}. With curl, use --data-binary @FILE or -F file=@FILE.",
+            f"they begin with {data[:24]!r}. With curl, use --data-binary @FILE or -F file=@FILE. "
+            "Base64 goes in JSON.",
             "not_an_image",
         ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):

@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from demur.images.preprocessing import Pixels
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
     name: str
-    source: Path | Pixels
+    source: Path | Pixels | tuple[Path | Pixels, ...]
     label: str | None = None
     group: str | None = None
     """Images of one group (a camera burst, one part) are not independent of each other."""
+    target: Path | NDArray[np.float32] | None = None
+    """For regression: the right output, or the file that holds it."""

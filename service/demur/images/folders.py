@@ -1,9 +1,11 @@
 """Sets kept as folders of image files."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from demur.errors import DataError
+from demur.images.decoding import format_of
 from demur.images.example import Example
 
 # Formats that the decoder refuses are listed too, so that such files are reported, not overlooked.
@@ -29,7 +31,7 @@ def image_files(folder: Path) -> list[Path]:
             if not _is_hidden(name) and not here.is_relative_to(Path(parent, name).resolve())
         ]
         paths = (Path(parent, name) for name in names if not _is_hidden(name))
-        files += (path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES)
+        files += (path for path in paths if _is_image(path))
     return sorted(files)
 
 
@@ -50,6 +52,14 @@ def read_folder(folder: Path) -> list[Example]:
     return [
         Example(str(path), path, parts[0] if classes else None) for path, parts in files.items()
     ]
+
+
+def _is_image(path: Path) -> bool:
+    if path.suffix or not path.is_file():
+        return path.suffix.lower() in IMAGE_SUFFIXES
+    with suppress(OSError), path.open("rb") as file:  # Downloads often lose their suffix.
+        return format_of(file.read(16)) is not None
+    return False
 
 
 def _is_hidden(name: str) -> bool:

@@ -92,6 +92,6 @@ def _unique(pairs: Iterable[tuple[int, str]]) -> dict[str, int]:
 
 
 def _plain(name: str) -> str:
-    if name.isdecimal():
-        return str(int(name))
+    if (whole := name.removesuffix(".0")).isdecimal():  # pandas adds that if a cell is empty.
+        return str(int(whole))
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()

@@ -12,19 +12,23 @@ _APPEARANCE = frozenset({b"iCCP", b"eXIf"})
 _GREY_STEPS = {"L;2": 85, "L;4": 17}
 
 
-def load(image: ImageFile.ImageFile) -> None:
+def load(image: ImageFile.ImageFile, data: bytes) -> None:
     """Pillow rescales pixels to 8 bits, but not the colour that stands for transparency."""
-    key, packing = image.info.get("transparency"), str(image.tile[0].args)
+    if data.endswith(bytes(64)) and b"IEND" not in data:
+        raise ValueError("it ends in zeros, as an unfinished download does")
+    packing = str(image.tile[0].args)
     image.load()
-    if key is not None and packing in _GREY_STEPS:
+    if isinstance(key := image.info.get("transparency"), str):  # A comment of that name.
+        del image.info["transparency"]
+    elif key is not None and packing in _GREY_STEPS:
         image.info["transparency"] = key * _GREY_STEPS[packing]
     elif key is not None and packing == "RGB;16B":
         image.info["transparency"] = tuple(level >> 8 for level in key)
 
 
 def essentials(data: bytes) -> bytes:
-    """A PNG without the chunks that do not shape the picture. Other files stay as they are."""
-    if not data.startswith(_SIGNATURE):
+    """A PNG with only the chunks that shape the picture. Other data stays as it is."""
+    if not data.startswith(_SIGNATURE) or b"IEND" not in data:
         return data
     kept = bytearray(_SIGNATURE)
     for kind, chunk in _chunks(data):

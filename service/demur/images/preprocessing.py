@@ -1,5 +1,7 @@
 """A picture to the bytes that a bundle's graph reads. The graph scales and normalises them."""
 
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from demur.errors import DemurError, NotFoundError
+from demur.errors import DemurError, NotFoundError, UnprocessableError
 from demur.images.appearance import as_seen
 from demur.images.decoding import Encoded, damaged
 
@@ -17,6 +19,8 @@ Pixels = NDArray[np.uint8]
 """[height, width, channels], or a stack of those."""
 
 ImageLike = bytes | str | PathLike[str] | Image.Image | Pixels | Encoded
+Frames = ImageLike | tuple[ImageLike, ...] | list[ImageLike]
+"""One image, or as many as a network takes at once."""
 Colour = Literal["grey", "rgb", "bgr"]
 Fit = Literal["stretch", "crop", "pad"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -39,6 +43,8 @@ class Preprocessing:
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    frames: int = 1
+    """How many images the network takes at once, one after another along the channels."""
 
     def __post_init__(self) -> None:
         choices = {"colour": Colour, "fit": Fit, "interpolation": Interpolation}
@@ -49,10 +55,11 @@ class Preprocessing:
             "--size must be positive": min(self.height, self.width) > 0,
             "--resize must be at least --size, and does not go with --fit pad": self.resize is None
             or (self.fit != "pad" and self.resize >= max(self.height, self.width)),
+            "--frames is 1 or 2": self.frames in (1, 2),
             "--background must be from 0 to 255": 0 <= self.background <= 255,
             "--scale and --std must be positive": min(self.scale, *self.std) > 0,
             "--mean and --std take one value, or one for each channel": (
-                {len(self.mean), len(self.std)} <= {1, self.shape[2]}
+                {len(self.mean), len(self.std)} <= {1, self.channels}
             ),
         }
         for rule, holds in rules.items():
@@ -60,16 +67,27 @@ class Preprocessing:
                 raise DemurError(f"{rule}.")
 
     @property
+    def channels(self) -> int:
+        """Of one frame."""
+        return 1 if self.colour == "grey" else 3
+
+    @property
     def shape(self) -> tuple[int, int, int]:
-        return self.height, self.width, 1 if self.colour == "grey" else 3
+        return self.height, self.width, self.channels * self.frames
 
     @property
     def affine(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The gain and the offset that take a pixel to the network's input."""
-        mean, std = np.array(self.mean), np.array(self.std)
+        mean, std = (np.tile(x, self.frames if len(x) > 1 else 1) for x in (self.mean, self.std))
         return self.scale / std, -mean / std
 
-    def pixels(self, source: ImageLike) -> Pixels:
+    def pixels(self, source: Frames) -> Pixels:
+        frames = frames_of(source)
+        if len(frames) != self.frames:
+            raise wrong_frame_count(self.frames, len(frames))
+        return stacked([self.frame(frame) for frame in frames])
+
+    def frame(self, source: ImageLike) -> Pixels:
         image = self.picture(source)
         if self.colour == "grey" and image.mode != "L":
             image = image.convert("L")
@@ -77,11 +95,14 @@ class Preprocessing:
             image = self._fitted(image)
         if self.colour != "grey" and image.mode != "RGB":
             image = image.convert("RGB")
-        return np.frombuffer(image.tobytes(), np.uint8).reshape(self.shape)
+        return np.frombuffer(image.tobytes(), np.uint8).reshape(self.height, self.width, -1)
 
     def picture(self, source: ImageLike) -> Image.Image:
         """The source as a person would see it, at its own size."""
-        return as_seen(_stored(source), self.background)
+        try:
+            return as_seen(_stored(source), self.background)
+        except (OSError, ValueError, TypeError, struct.error) as error:
+            raise damaged(error) from None
 
     def _fitted(self, image: Image.Image) -> Image.Image:
         size, resample = (self.width, self.height), Image.Resampling[self.interpolation.upper()]
@@ -111,6 +132,21 @@ class Preprocessing:
         return left, top, right, bottom
 
 
+def frames_of(source: Frames) -> Sequence[ImageLike]:
+    return source if isinstance(source, tuple | list) else (source,)
+
+
+def stacked(frames: Sequence[Pixels]) -> Pixels:
+    return frames[0] if len(frames) == 1 else np.concatenate(frames, 2)
+
+
+def wrong_frame_count(wanted: int, given: int) -> DemurError:
+    unit = "one image" if wanted == 1 else f"{wanted} frames"
+    return UnprocessableError(
+        f"This model takes {unit} for each answer, not {given}.", "wrong_frames"
+    )
+
+
 def read_file(path: str | PathLike[str]) -> bytes:
     try:
         return Path(path).read_bytes()
@@ -122,10 +158,7 @@ def _stored(source: ImageLike) -> Image.Image:
     if isinstance(source, Encoded):
         return source.decoded()
     if isinstance(source, Image.Image):
-        try:
-            source.load()
-        except (OSError, ValueError) as error:
-            raise damaged(error) from None
+        source.load()
         return source
     if not isinstance(source, np.ndarray):
         return Encoded(source if isinstance(source, bytes) else read_file(source)).decoded()

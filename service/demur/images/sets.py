@@ -9,6 +9,8 @@ from demur.images.example import Example
 from demur.images.folders import read_folder
 from demur.images.tables import read_table
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+
 Data = str | PathLike[str] | list[Example]
 
 
@@ -29,7 +31,7 @@ def _read(path: Path) -> list[Example]:
         if idx := sorted(path.glob("*idx3*")):
             raise DataError(f"{path} holds IDX files: name the images file, such as {idx[-1]}.")
         return read_folder(path)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+    if path.suffix.lower() in TABLE_SUFFIXES:
         return read_table(path)
     if path.suffix.lower() == ".npz":
         return read_npz(path)

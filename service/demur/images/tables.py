@@ -15,6 +15,8 @@ from demur.text import read_text
 
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
 _GROUP_HEADINGS = ("group", "groups", "groupid", "groupname")
+_ROW_NUMBER_HEADINGS = ("", "id", "imageid", "index", "no", "row", "unnamed0")
+_HEADINGS = frozenset({"path", "file", "filename", "filepath", "image", *_LABEL_HEADINGS})
 _DELIMITERS = ",;\t|"
 
 Row = tuple[int, list[str]]
@@ -23,29 +25,59 @@ Row = tuple[int, list[str]]
 log = logging.getLogger("demur")
 
 
-def read_table(path: Path) -> list[Example]:
+class Table:
     """Paths are relative to the table. A header is needed only to tell further columns apart."""
-    rows = _rows(path)
-    first = next((index for index, (_, cells) in enumerate(rows) if _names_images(cells)), None)
-    if first is None:
-        raise DataError(f"{path} has no column of image paths, such as cats/1.jpg.")
-    header, body = rows[first - 1][1] if first else [], rows[first:]
-    file, label, group = _columns(path, header, body)
-    examples, folder = [], path.parent
-    for line, cells in body:
-        if cells == header:
-            continue
-        values = dict(enumerate(cells))
-        if not _names_images([values.get(file, "")]):
-            raise DataError(f"{path}, line {line}: column {file + 1} names no image file.")
-        image = folder / values[file].replace("\\", "/")
-        labelled = None if label is None else values.get(label) or None
-        grouped = None if group is None else values.get(group) or None
-        examples.append(Example(str(image), image, labelled, grouped))
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.delimiter, rows = _rows(path)
+        first = next((index for index, (_, cells) in enumerate(rows) if _names_images(cells)), None)
+        if first is None:
+            raise DataError(f"{path} has no column of image paths, such as cats/1.jpg.")
+        example = rows[first][1]
+        # Rows between a plain header and the first image are data, and must not vanish.
+        headers = [n for n in range(first) if _HEADINGS.intersection(map(_plain, rows[n][1]))]
+        first = headers[-1] + 1 if headers else first
+        self.header = rows[first - 1][1] if first else []
+        self.body = [(line, cells) for line, cells in rows[first:] if cells != self.header]
+        filled = {c for _, cells in self.body for c, cell in enumerate(cells) if cell}
+        self.filled = filled - set(self.all_headed(*_ROW_NUMBER_HEADINGS))
+        self.group = self.headed(*_GROUP_HEADINGS)
+        files = [column for column, cell in enumerate(example) if _names_images([cell])]
+        if (file := self.headed("path") if len(files) > 1 else files[0]) is None:
+            raise DataError(f"{path} has several columns of images: head the one to use `path`.")
+        self.file = file
+
+    def all_headed(self, *names: str) -> list[int]:
+        wanted = set(map(_plain, names))
+        return [column for column, cell in enumerate(self.header) if _plain(cell) in wanted]
+
+    def headed(self, *names: str) -> int | None:
+        return next(iter(self.all_headed(*names)), None)
+
+    def cell(self, cells: list[str], column: int | None) -> str:
+        return cells[column] if column is not None and column < len(cells) else ""
+
+    def beside(self, name: str) -> Path:
+        return self.path.parent / name.replace("\\", "/")
+
+    def image(self, line: int, cells: list[str], column: int) -> Path:
+        if not _names_images([name := self.cell(cells, column)]):
+            raise DataError(f"{self.path}, line {line}: column {column + 1} names no image file.")
+        return self.beside(name)
+
+
+def read_table(path: Path) -> list[Example]:
+    table = Table(path)
+    columns, examples = (_label_column(table), table.group), []
+    for line, cells in table.body:
+        image = table.image(line, cells, table.file)
+        label, group = (table.cell(cells, column) or None for column in columns)
+        examples.append(Example(str(image), image, label, group))
     return examples
 
 
-def _rows(path: Path) -> list[Row]:
+def _rows(path: Path) -> tuple[str, list[Row]]:
     """The non-empty rows, split at the delimiter that sets the most image paths apart."""
     text = read_text(path)
 
@@ -59,32 +91,35 @@ def _rows(path: Path) -> list[Row]:
         return len(widths), min(widths, default=0)
 
     try:
-        return list(split(max(_DELIMITERS, key=merit)))
+        delimiter = max(_DELIMITERS, key=merit)
+        return delimiter, list(split(delimiter))
     except csv.Error as error:
         raise DataError(f"{path} is not a readable CSV file: {error}.") from None
 
 
-def _columns(path: Path, header: list[str], body: list[Row]) -> tuple[int, int | None, int | None]:
-    """Where the path, the label and the group are."""
-    headings = [re.sub(r"[\W_]", "", cell).lower() for cell in header]
-    files = [column for column, cell in enumerate(body[0][1]) if _names_images([cell])]
-    if len(files) > 1 and "path" not in headings:
-        raise DataError(f"{path} has several columns of images: head the one to use `path`.")
-    file = headings.index("path") if len(files) > 1 else files[0]
-    group = next((c for c, heading in enumerate(headings) if heading in _GROUP_HEADINGS), None)
-    filled = {column for _, cells in body for column, cell in enumerate(cells) if cell}
-    labels = [column for column, heading in enumerate(headings) if heading in _LABEL_HEADINGS]
-    labels = labels or sorted(filled - {file, group})
+def _label_column(table: Table) -> int | None:
+    others, header = sorted(table.filled - {table.file, table.group}), table.header
+    labels = table.all_headed(*_LABEL_HEADINGS) or others
     if len(labels) > 1:
         raise DataError(
-            f"{path}: any of the columns {[column + 1 for column in labels]} could hold the "
+            f"{table.path}: any of the columns {[column + 1 for column in labels]} could hold the "
             "labels: add a header that calls just one of them `label`."
         )
-    if unused := [header[c] for c in sorted(filled - {file, group, *labels}) if c < len(header)]:
+    if labels and not table.all_headed(*_LABEL_HEADINGS) and header:
         log.warning(
-            "%s: the columns %s are not used; only `group` ties images together.", path, unused
+            "%s: the column %r is taken for the labels.", table.path, table.cell(header, *labels)
         )
-    return file, labels[0] if labels else None, group
+    if unused := [header[c] for c in others if c not in labels and c < len(header)]:
+        log.warning(
+            "%s: the columns %s are not used; only `group` ties images together.",
+            table.path,
+            unused,
+        )
+    return labels[0] if labels else None
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading).lower()
 
 
 def _names_images(cells: list[str]) -> bool:

@@ -15,17 +15,24 @@ from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import Message, Receive, Scope, Send
 from typing_extensions import TypedDict
 
-from demur.errors import DemurError, NotFoundError, OverloadedError, UnavailableError
+from demur.errors import (
+    DemurError,
+    NotFoundError,
+    OverloadedError,
+    UnavailableError,
+    UnprocessableError,
+)
 from demur.manifest import Manifest
 from demur.predictor import Predictor
 from demur.schema import Options, failure
 from demur.server import openapi
 from demur.server.decoders import Decoders
-from demur.server.exchange import Exchange, Intake
+from demur.server.exchange import Exchange
+from demur.server.intake import Intake
 from demur.server.keys import STATIC_FILES, Keys
 from demur.server.metrics import Metrics
 from demur.server.pipeline import Pipeline, Result
-from demur.server.responses import error_response, json_response
+from demur.server.responses import error_response, json_response, npz_response
 from demur.server.settings import Settings
 from demur.server.uploads import read_files
 
@@ -57,9 +64,9 @@ class Service:
         self.draining = False
         self._metrics = Metrics()
         self._keys = Keys(settings.api_keys)
-        quarter = settings.memory_mib * 2**20 // 4
-        self._intake = Intake(quarter, settings.body_seconds)
-        decoders = Decoders(threads, 3 * quarter)
+        tenth = settings.memory_mib * 2**20 // 10
+        self._intake, decoders = Intake(3 * tenth), Decoders(threads, 7 * tenth)
+        self._body_seconds = settings.body_seconds
         self._pipelines = {
             p.name: Pipeline(p, decoders, self._metrics, settings.queue_seconds) for p in predictors
         }
@@ -95,27 +102,33 @@ class Service:
         await send(message)
 
     async def predict(self, request: Request) -> Response:
-        """Send the file as the raw body, as the multipart field `file`, or as base64 in JSON."""
-        (result,) = await self._results(request, single=True)
+        """Send the file as the raw body, as the multipart field `file`, or as base64 in JSON. A
+        model of two frames takes two fields."""
+        options, as_npz = _options(request.scope["query_string"])
+        (result,) = await self._results(request, options, single=True)
         if isinstance(result, DemurError):
             return error_response(request, result)
-        return json_response(result)
+        return npz_response(result) if as_npz else json_response(result)
 
     async def predict_batch(self, request: Request) -> Response:
         """Send each image as a multipart field `file`, or a list of base64 in JSON. One that fails
         does not fail the rest."""
-        results = await self._results(request, single=False)
+        options, as_npz = _options(request.scope["query_string"])
+        if as_npz:
+            raise UnprocessableError(
+                "format=npz gives one answer: use …/predict.", "invalid_option"
+            )
+        results = await self._results(request, options, single=False)
         return json_response(
             {"results": [failure(r) if isinstance(r, DemurError) else r for r in results]}
         )
 
-    async def _results(self, request: Request, single: bool) -> list[Result]:
+    async def _results(self, request: Request, options: Options, single: bool) -> list[Result]:
         pipeline = self._pipeline(request.path_params.get("name"))
-        options = _options(request.scope["query_string"])
         try:
-            pipeline.check_room(options)
-            with Exchange(request, self._intake) as exchange:
-                return await pipeline.predict(await read_files(exchange, single), options)
+            pipeline.check(options)
+            with Exchange(request, self._intake, self._body_seconds) as exchange:
+                return await pipeline.predict(await read_files(exchange, single), options, single)
         except OverloadedError:
             pass
         # Clients that retry at once would otherwise spend the cores on their own refusals.
@@ -186,5 +199,9 @@ class Service:
 
 
 @lru_cache(maxsize=256)
-def _options(query: bytes) -> Options:
-    return Options.parse(dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True)))
+def _options(query: bytes) -> tuple[Options, bool]:
+    """And whether the answer is wanted as an .npz file."""
+    values = dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
+    if (form := values.pop("format", "json")) not in ("json", "npz"):
+        raise UnprocessableError(f"format is json or npz, not {form!r}.", "invalid_option")
+    return Options.parse(values), form == "npz"

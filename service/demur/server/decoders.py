@@ -23,19 +23,22 @@ class Decoders:
         self._small = ThreadPoolExecutor(threads, "decode", _give_way)
         self._large = ThreadPoolExecutor(threads, "decode-large", _give_way)
 
-    async def decode(self, upload: bytes, preprocessing: Preprocessing, patient: bool) -> Pixels:
+    async def small(self, upload: bytes, preprocessing: Preprocessing) -> Pixels | int:
+        """For a large image, only the memory that it needs."""
         if len(upload) <= _INLINE_BYTES:
             result = _decode_within(_INLINE_PIXELS, upload, preprocessing)
             if not isinstance(result, int):
                 return result
-        loop = asyncio.get_running_loop()
-        result = await loop.run_in_executor(
+        return await asyncio.get_running_loop().run_in_executor(
             self._small, _decode_within, _SMALL_PIXELS, upload, preprocessing
         )
-        if not isinstance(result, int):
-            return result
-        await self.budget.take(memory := result, patient)
-        job = self._large.submit(lambda: preprocessing.pixels(_opened(upload)))
+
+    async def large(
+        self, upload: bytes, preprocessing: Preprocessing, memory: int, patient: bool
+    ) -> Pixels:
+        await self.budget.take(memory, patient)
+        loop = asyncio.get_running_loop()
+        job = self._large.submit(lambda: preprocessing.frame(_opened(upload)))
         # A thread cannot be stopped, so its memory stays taken even if the request is cancelled.
         job.add_done_callback(lambda _: loop.call_soon_threadsafe(self.budget.give, memory))
         return await asyncio.wrap_future(job)
@@ -48,9 +51,9 @@ def _give_way() -> None:
 
 
 def _decode_within(pixels: int, upload: bytes, preprocessing: Preprocessing) -> Pixels | int:
-    """For an image of more pixels, only the memory that it needs. An open one can hold much."""
+    """A larger image is not handed back, since even an open header can hold much memory."""
     image = _opened(upload)
-    return preprocessing.pixels(image) if image.pixels <= pixels else image.memory
+    return preprocessing.frame(image) if image.pixels <= pixels else image.memory
 
 
 def _opened(upload: bytes) -> Encoded:

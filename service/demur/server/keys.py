@@ -27,9 +27,9 @@ class Keys:
             return
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offered = headers.get(b"x-api-key") or (token if scheme.lower() == b"bearer" else b"")
-        digest = sha256(offered.strip()).digest()
-        if not sum(compare_digest(digest, known) for known in self._digests):
+        bearer = token.strip() if scheme.lower() == b"bearer" else b""
+        offered = [sha256(key).digest() for key in (bearer, headers.get(b"x-api-key")) if key]
+        if not sum(compare_digest(key, known) for key in offered for known in self._digests):
             raise UnauthorisedError(
                 f"The API key is {'wrong' if offered else 'missing'}: send it as "
                 "`Authorization: Bearer KEY` or `X-API-Key: KEY`.",

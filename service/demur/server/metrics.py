@@ -7,7 +7,7 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, values
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from demur.schema import Prediction
+from demur.schema import Answer
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -73,7 +73,7 @@ class ModelMetrics:
         self.queue_depth = metrics.queue_depth.labels(model)
         self.queue_depth.set(0)
 
-    def record(self, batch: Sequence[Prediction]) -> None:
+    def record(self, batch: Sequence[Answer]) -> None:
         if not batch:
             return
         self._batch_size.observe(len(batch))

@@ -6,13 +6,15 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from demur.images.decoding import FORMATS, MAX_PIXELS
-from demur.schema import Failure, Options, Prediction
+from demur.schema import Answer, Failure, Options
 from demur.server.exchange import MAX_BODY_BYTES
 from demur.server.forms import FIELD, MAX_FILES
 from demur.server.keys import OPEN_PATHS
+from demur.server.responses import NPZ
 
 _FILE = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
 _TEXT = {"type": "string", "description": "The file in base64, or as a data URL."}
+_FORMAT = {"type": "string", "enum": ["json", "npz"], "description": "`npz` suits dense outputs."}
 _FAILURES = {
     400: "The body is empty or malformed.",
     404: "There is no such model.",
@@ -28,7 +30,7 @@ _FAILURES = {
 class Batch(TypedDict):
     """A result for each file, in order."""
 
-    results: list[Prediction | Failure]
+    results: list[Answer | Failure]
 
 
 def failures(statuses: Iterable[int]) -> dict[int | str, dict[str, Any]]:
@@ -46,6 +48,10 @@ def prediction_route(*, batch: bool, named: bool) -> dict[str, Any]:
     if not batch:
         bodies["application/octet-stream"] = {"schema": _FILE}
     parameters = [_query(*option) for option in Options.model_json_schema()["properties"].items()]
+    responses = failures(_FAILURES)
+    if not batch:
+        parameters.append(_query("format", _FORMAT))
+        responses[200] = {"content": {NPZ: {"schema": _FILE}}}
     if named:
         parameters.insert(0, _MODEL_NAME)
     return {
@@ -54,8 +60,8 @@ def prediction_route(*, batch: bool, named: bool) -> dict[str, Any]:
         "summary": ("Classify several images" if batch else "Classify an image")
         + (" with a named model" if named else ""),
         "operation_id": "predict" + "_batch" * batch + "_with_model" * named,
-        "response_model": Batch if batch else Prediction,
-        "responses": failures(_FAILURES),
+        "response_model": Batch if batch else Answer,
+        "responses": responses,
         "openapi_extra": {
             "parameters": parameters,
             "requestBody": {"required": True, "content": bodies},

@@ -1,22 +1,28 @@
 """One model in service: admit a request, decode and queue its uploads, and time them."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
-from demur.errors import DemurError, OverloadedError
-from demur.images.preprocessing import Pixels
+from demur.errors import DemurError, OverloadedError, TooLargeError, UnprocessableError
+from demur.images.preprocessing import Pixels, stacked, wrong_frame_count
+from demur.offers import check_options
 from demur.predictor import Predictor
-from demur.schema import Options, Prediction, milliseconds
+from demur.schema import Answer, Options, milliseconds
 from demur.server.batching import Batcher
 from demur.server.decoders import Decoders
 from demur.server.metrics import Metrics, ModelMetrics
 
 _FEWEST_QUEUED_BATCHES, _MOST_QUEUED_BATCHES = 2, 128
+_FEWEST_QUEUED_IMAGES = 16
+_MAX_VALUES = 2**20
+"""Of a regression model's outputs in one batch request."""
 
-Result = Prediction | DemurError
+Result = Answer | DemurError
 
 
 class _Job(NamedTuple):
@@ -32,13 +38,23 @@ class _Lane:
         self.batcher = batcher
         self.admitted = 0
         self._seconds = seconds
+        self._least_room = max(_FEWEST_QUEUED_IMAGES, _FEWEST_QUEUED_BATCHES * batcher.max_size)
 
     def check_room(self) -> None:
         size = self.batcher.max_size
-        if self.admitted >= _FEWEST_QUEUED_BATCHES * size and self.admitted >= min(
+        if self.admitted >= self._least_room and self.admitted >= min(
             _MOST_QUEUED_BATCHES * size, self._seconds * self.batcher.jobs_a_second
         ):
             raise OverloadedError
+
+    @contextmanager
+    def making_way(self) -> Iterator[None]:
+        """An image that waits for something else must not keep others out."""
+        self.admitted -= 1
+        try:
+            yield
+        finally:
+            self.admitted += 1
 
 
 class Pipeline:
@@ -50,51 +66,77 @@ class Pipeline:
         self._metrics = ModelMetrics(metrics, predictor.name)
         # Costly options have a lane of their own, so that they cannot starve the default.
         self._usual, self._costly = (
-            _Lane(Batcher(self._run, predictor.batch_size, self._report_depth), queue_seconds)
-            for _ in range(2)
+            _Lane(Batcher(self._run, size, self._report_depth), queue_seconds)
+            for size in (predictor.batch_size, predictor.costly_batch_size)
         )
 
     def warm_up(self) -> None:
-        """The first run at a size allocates memory and picks kernels; no client should wait."""
-        blank = np.zeros(self.predictor.manifest.input.shape, np.uint8)
-        for size in (self.predictor.batch_size, 1):
-            start = perf_counter()
-            self.predictor.predict_pixels([blank] * size, Options())
-            self._usual.batcher.jobs_a_second = size / (perf_counter() - start)
+        self.predictor.warm_up()
+        start, blank = perf_counter(), np.zeros(self.predictor.manifest.input.shape, np.uint8)
+        self.predictor.predict_pixels([blank], Options())
+        self._usual.batcher.jobs_a_second = 1 / (perf_counter() - start)
 
-    def check_room(self, options: Options) -> None:
+    def check(self, options: Options) -> None:
+        """What can be refused before the body is read."""
+        check_options(options, self.predictor.manifest)
         self._lane(options).check_room()
 
-    async def predict(self, uploads: list[bytes], options: Options) -> list[Result]:
+    async def predict(self, uploads: list[bytes], options: Options, single: bool) -> list[Result]:
         """A batch at a time, so that one long request neither fills the queue nor jumps it."""
-        lane = self._lane(options)
+        lane, inputs = self._lane(options), self._inputs(uploads, single)
         lane.check_room()
-        lane.admitted += (size := min(len(uploads), lane.batcher.max_size))
+        lane.admitted += (size := min(len(inputs), lane.batcher.max_size))
         try:
-            if len(uploads) == 1:
-                return [await self._answer(lane, uploads[0], options, patient=False)]
+            if len(inputs) == 1:
+                return [await self._answer(lane, inputs[0], options, patient=False)]
             results = []
-            for start in range(0, len(uploads), size):
-                part = uploads[start : start + size]
+            for start in range(0, len(inputs), size):
+                part = inputs[start : start + size]
                 results += await asyncio.gather(
-                    *(self._answer(lane, upload, options, patient=True) for upload in part)
+                    *(self._answer(lane, frames, options, patient=True) for frames in part)
                 )
             return results
         finally:
             lane.admitted -= size
 
+    def _inputs(self, uploads: list[bytes], single: bool) -> list[list[bytes]]:
+        """The files for each answer."""
+        manifest, count = self.predictor.manifest, len(uploads)
+        frames = manifest.input.frames
+        if single and frames == 1 and count > 1:
+            raise UnprocessableError(
+                f"This route takes one file, not {count}: use …/predict/batch.", "several_files"
+            )
+        if count % frames or (single and count != frames):
+            raise wrong_frame_count(frames, count)
+        if manifest.regression and count // frames > (
+            most := max(1, _MAX_VALUES // manifest.output_size)
+        ):
+            raise TooLargeError(
+                f"This model's outputs are large, so a request may ask for {most:,}: split it.",
+                "too_many_files",
+            )
+        return [uploads[start : start + frames] for start in range(0, count, frames)]
+
     def _lane(self, options: Options) -> _Lane:
         return self._costly if self.predictor.is_costly(options) else self._usual
 
-    async def _answer(self, lane: _Lane, upload: bytes, options: Options, patient: bool) -> Result:
-        received = perf_counter()
+    async def _answer(
+        self, lane: _Lane, uploads: list[bytes], options: Options, patient: bool
+    ) -> Result:
+        received, frames, preprocessing = perf_counter(), [], self.predictor.manifest.input
         try:
-            pixels = await self._decoders.decode(upload, self.predictor.manifest.input, patient)
+            for upload in uploads:
+                frame = await self._decoders.small(upload, preprocessing)
+                if isinstance(frame, int):
+                    with lane.making_way():
+                        frame = await self._decoders.large(upload, preprocessing, frame, patient)
+                frames.append(frame)
         except OverloadedError:
             raise
         except DemurError as error:
             return error.detached()
-        return await lane.batcher.submit(options, _Job(pixels, received, perf_counter()))
+        return await lane.batcher.submit(options, _Job(stacked(frames), received, perf_counter()))
 
     def _report_depth(self) -> None:
         self._metrics.queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)

@@ -1,16 +1,19 @@
-"""JSON replies. Every failure has the same shape."""
+"""Replies. Every failure has the same shape."""
 
+import io
 import logging
 from typing import Any
 
+import numpy as np
 import orjson
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from demur.errors import DemurError, TooSlowError, UnauthorisedError, UnavailableError
-from demur.schema import failure
+from demur.schema import Answer, failure
 
+NPZ = "application/x-npz"
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status. Only the metrics ever see it.
 
 log = logging.getLogger("demur")
@@ -19,7 +22,20 @@ log = logging.getLogger("demur")
 def json_response(
     content: Any, status: int = 200, headers: dict[str, str] | None = None
 ) -> Response:
-    return Response(orjson.dumps(content), status, headers, "application/json")
+    body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return Response(body, status, headers, "application/json")
+
+
+def npz_response(answer: Answer) -> Response:
+    """Each field as an array; those inside another have names such as `variance.total`."""
+    arrays: dict[str, Any] = {}
+    for name, value in answer.items():
+        if isinstance(value, dict):
+            arrays |= {f"{name}.{key}": part for key, part in value.items()}
+        elif name != "top" and value is not None:  # These two would need pickle.
+            arrays[name] = value
+    np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
+    return Response(file.getvalue(), media_type=NPZ)
 
 
 def error_response(request: Request, error: Exception) -> Response:

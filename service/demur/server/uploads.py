@@ -5,7 +5,7 @@ import io
 
 from multipart import parse_options_header
 
-from demur.errors import DemurError, TooLargeError, UnprocessableError
+from demur.errors import DemurError, TooLargeError
 from demur.images.decoding import Encoded, format_of
 from demur.server.documents import MAX_JSON_BYTES, data_urls, is_json
 from demur.server.exchange import Exchange, body_too_large
@@ -23,10 +23,6 @@ async def read_files(exchange: Exchange, single: bool) -> list[bytes]:
     if upload.is_json:
         inline = len(files[0]) <= _INLINE_JSON_BYTES
         files = data_urls(files[0]) if inline else await asyncio.to_thread(data_urls, files[0])
-    if single and len(files) > 1:
-        raise UnprocessableError(
-            f"This route takes one file, not {len(files)}: use …/predict/batch.", "several_files"
-        )
     return files
 
 

@@ -1,4 +1,4 @@
-"""Small, smooth fits."""
+"""Small fits."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 _WEIGHT_DECAY = 0.02
+_CLUSTERS, _LEAST_PER_CLUSTER, _CLUSTERING_STEPS = 8, 20, 20
 
 
 def minimise(loss: Callable[[], Tensor], parameters: Tensor, steps: int, tolerance: float) -> None:
@@ -39,3 +40,13 @@ def fit_linear_head(features: Tensor, labels: Tensor, classes: int) -> Tensor:
     minimise(loss, weights, steps=200, tolerance=1e-5)
     slopes = weights.detach()[:, :-1] / length
     return torch.column_stack([slopes, weights.detach()[:, -1] - slopes @ centre])
+
+
+def fit_clusters(features: Tensor) -> Tensor:
+    """k-means, from the first rows, as a linear layer whose largest output is the nearest mean."""
+    centres = features[: max(2, min(_CLUSTERS, len(features) // _LEAST_PER_CLUSTER))]
+    for _ in range(_CLUSTERING_STEPS):
+        nearest = torch.cdist(features, centres).argmin(1)
+        rows = nearest[:, None].expand_as(features)
+        centres = centres.scatter_reduce(0, rows, features, "mean", include_self=False)
+    return torch.column_stack([centres, -centres.square().sum(1) / 2])

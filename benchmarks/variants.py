@@ -1,0 +1,91 @@
+"""Compare the sources of variance in a regression bundle, on images with noise added."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import demur
+from demur.export.dropout import with_settings
+from demur.images.example import Example
+from demur.images.measured import target_of
+from demur.predictor import Predictor
+from demur.schema import Options
+from demur.uncertainty.intervals import (
+    fit_residual,
+    gaussian_nll,
+    residual_terms,
+    residual_variance,
+)
+
+
+class Run(NamedTuple):
+    """Each is [images, outputs, places]."""
+
+    truth: Tensor
+    mean: Tensor
+    total: Tensor
+    residual: Tensor
+    reach: Tensor
+
+    @property
+    def errors(self) -> Tensor:
+        return self.mean - self.truth
+
+    @property
+    def terms(self) -> Tensor:
+        return residual_terms(self.total, self.mean)[:2]
+
+    def rows(self, which: Tensor) -> "Run":
+        return Run(*(part[which] for part in self))
+
+    def nll(self, variance: Tensor) -> float:
+        return gaussian_nll(self.errors, variance).mean().item()
+
+
+class Variants:
+    def __init__(self, path: Path) -> None:
+        bundle = demur.read_bundle(path)
+        self.served, self._undropped = Predictor(bundle), Predictor(with_settings(bundle, rate=0))
+
+    def runs(self, examples: list[Example], noise: float, seed: int) -> dict[str, Run]:
+        """All see the same noisy pixels, rounded and clipped as a camera's would be."""
+        manifest = self.served.manifest
+        clean = np.array([manifest.input.pixels(example.source) for example in examples])
+        noisy = np.random.default_rng(seed).normal(clean, 255 * noise).round().clip(0, 255)
+        truth = np.array([target_of(example, manifest.regression.shape) for example in examples])
+
+        def run(predictor: Predictor, noise_std: float) -> Run:
+            answers = predictor.predict_pixels(noisy.astype(np.uint8), Options(noise_std=noise_std))
+            columns = [
+                (a["mean"], *map(a["variance"].get, ("total", "residual")), a["interval"]["upper"])
+                for a in answers
+            ]
+            mean, total, residual, upper = np.array(columns).swapaxes(0, 1)
+            parts = truth, mean, total, residual, upper - mean
+            return Run(*(torch.tensor(x).view(*x.shape[:2], -1) for x in parts))
+
+        plain = run(self._undropped, 0)
+        return {
+            "constant": plain._replace(total=torch.zeros_like(plain.total)),
+            "ADF alone": run(self._undropped, noise),
+            "dropout alone": run(self.served, 0),
+            "both": run(self.served, noise),
+        }
+
+
+def likelihoods(calibration: dict[str, Run], test: dict[str, Run]) -> dict[str, float]:
+    """Each variant's variance, with a scale and a constant fitted on images as noisy."""
+    losses = {}
+    for name, run in test.items():
+        known = calibration[name]
+        # Of a variance of zero, this leaves the constant alone.
+        weights = fit_residual(known.errors, known.total, known.terms)
+        losses[name] = run.nll(run.total + residual_variance(weights, run.terms))
+    both = test["both"]
+    return losses | {
+        "as served": both.nll(both.total + both.residual),
+        "total only": both.nll(both.total),
+    }

@@ -1,0 +1,94 @@
+"""From a regression network and its images to a bundle."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from demur.bundle import Arrays, Bundle, Location
+from demur.export.additions import Additions, Wanted
+from demur.export.calibration import observe_unseen
+from demur.export.dropout import fit_correction
+from demur.export.extractor import fed
+from demur.export.fitting import Sampler, fit_novelty
+from demur.export.intervals import (
+    features_observer,
+    fit_rate,
+    parse_rates,
+    require_targets,
+    with_intervals,
+)
+from demur.export.outputs import OUTPUT, whole_network
+from demur.export.sources import Source
+from demur.export.splits import Sets
+from demur.images.preprocessing import frames_of
+from demur.independence import marks
+from demur.manifest import Fitting, Manifest, Regression, Sampling
+from demur.packing import to_arrays
+from demur.regressor import clustered
+from demur.uncertainty.covariance import KroneckerCovariance, with_bias
+from demur.uncertainty.optimisation import fit_clusters
+
+
+def export_regression(
+    source: Source,
+    sets: Sets,
+    out: Location,
+    preprocessing: dict[str, Any],
+    wanted: Wanted,
+    options: dict[str, Any],
+    device: torch.device,
+) -> Bundle:
+    """`options` may hold `target`, `coverage` and `false_alarm_rate`."""
+    columns = np.atleast_1d(options.pop("target", [])).tolist()
+    targets, coverage = parse_rates(options)
+    frames = {"frames": len(frames_of(sets.fitting[0].source))}
+    whole = whole_network(fed(source, sets.fitting, preprocessing | frames, passes=True))
+    extractor = whole.extractor
+    require_targets(sets.tuning + sets.thresholds, whole.shape)
+    additions = Additions.build(extractor, OUTPUT, wanted)
+    observer = features_observer(extractor.graph, extractor.preprocessing, device)
+
+    sampler, used, count = Sampler(sets.fitting, extractor), [], 0
+    moments = torch.zeros(extractor.width + 1, extractor.width + 1, dtype=torch.float64)
+    for chunk in sampler.watching(observer.stream(sets.fitting, "Fitting")):
+        features = with_bias(_features(chunk.outputs[1], extractor.width).double())
+        moments += features.T @ features
+        used.append(marks(chunk))
+        count += len(chunk)
+    arrays: Arrays = {
+        "used.fitting": np.unique(np.concatenate(used)),
+        "used.tuning": np.empty(0, np.uint32),
+    }
+    sample = sampler.take()
+    tuning = observe_unseen(observer, sets.tuning, arrays["used.fitting"], "Tuning")
+    clusters = fit_clusters(_features(sample.outputs[1], extractor.width)).to(device)
+    view = partial(clustered, clusters=clusters)
+    novelty = fit_novelty(sample, tuning, observer, view, extractor.hidden_widths)
+    arrays |= to_arrays("clusters", clusters) | to_arrays("novelty", novelty)
+    if prior := whole.prior_precision:  # Each output's precision is set with the residual variance.
+        unit = moments[-1, -1].expand(whole.shape[0])
+        arrays |= to_arrays("kronecker", KroneckerCovariance.from_statistics((moments, unit)))
+
+    manifest = Manifest(
+        task="regression",
+        labels=columns if len(columns) == whole.shape[0] else [*map(str, range(whole.shape[0]))],
+        input=extractor.preprocessing,
+        fitting=Fitting(covariance="kronecker", images=count, layers=1 if prior else 0),
+        sampling=Sampling(prior_precision=prior or 1),
+        regression=Regression(shape=whole.shape, columns=columns),
+    )
+    draft = additions.added_to(Bundle("", manifest, extractor.graph, arrays))
+    draft = fit_rate(draft, tuning, wanted.dropout_rate, device)
+    if wanted.adf:
+        correction = fit_correction(draft, tuning, OUTPUT, None, device)
+        draft = replace(draft, arrays=draft.arrays | correction)
+    held_out = observe_unseen(observer, sets.thresholds, arrays["used.fitting"], "Thresholds")
+    return with_intervals(draft, tuning, held_out, targets, coverage, sets.supplied, device, out)
+
+
+def _features(layers: np.ndarray, width: int) -> Tensor:
+    return torch.from_numpy(layers[:, -width:])

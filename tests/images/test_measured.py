@@ -1,0 +1,53 @@
+import struct
+
+import numpy as np
+import pytest
+
+from demur.errors import DataError
+from demur.images.measured import open_measured, target_of
+
+
+def read(folder, text, columns=()):
+    (folder / "set.csv").write_text(text, "utf-8")
+    return open_measured(folder / "set.csv", columns)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("a.png,-0.25\nb.png,1e3\nc.png,\n", []),
+        ("id,path,angle\n1,a.png,−.25\n2,b.png,+1000\n3,c.png,NaN\n", []),
+        ("path;speed;Angle\na.png;1,5;-0,25\nb.png;2;1000\nc.png;3;#N/A\n", ["angle"]),
+        ("path,speed,target\na.png,1,-0.25\nb.png,2,1000.\nc.png,3\n", []),
+    ],
+)
+def test_numbers_as_people_save_them(tmp_path, text, columns):
+    found = [target_of(example, [1])[0] for example in read(tmp_path, text, columns)]
+    assert found == pytest.approx([-0.25, 1000, np.nan], nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "cause"),
+    [
+        ("path,angle,speed\na.png,1,2\n", [], "--target.*'angle', 'speed'"),
+        ("path,speed\na.png,2\n", ["angle"], "does not have.*'angle'"),
+        ('a.png,"1,234"\n', [], "line 1: '1,234'"),
+        ("a.png;1.234\nb.png;0,5\n", [], "line 2"),
+        ("a.png,left\n", [], "'left' is not a plain number"),
+    ],
+)
+def test_an_unclear_table_is_explained(tmp_path, text, columns, cause):
+    with pytest.raises(DataError, match=cause):
+        read(tmp_path, text, columns)
+
+
+def test_pairs_of_frames_with_flow_files(tmp_path):
+    flow = np.arange(24, dtype="<f4").reshape(3, 4, 2)
+    np.save(tmp_path / "b.npy", flow)
+    flow[0, 0] = 1e10
+    (tmp_path / "a.flo").write_bytes(b"PIEH" + struct.pack("<2i", 4, 3) + flow.tobytes())
+    first, second = read(tmp_path, "path,path2,flow\n1.png,2.png,a.flo\n2.png,3.png,b.npy\n")
+    assert [path.name for path in first.source] == ["1.png", "2.png"]
+    for example in (first, second):
+        assert target_of(example, [2, 3, 4])[:, 2, 1].tolist() == [18, 19]
+    assert np.isnan(target_of(first, [2, 3, 4])).sum() == 2
