@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve test lint hub
+.PHONY: serve test test-operations lint hub
 
 serve: $(INSTALLED)
 	$(BIN)/demur serve
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+test-operations: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[operations]'
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/operations
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -6,7 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.client import HTTPResponse
 from pathlib import Path
 
@@ -17,20 +20,31 @@ from prometheus_client.parser import text_string_to_metric_families
 class Server:
     def __init__(self, *arguments, command=(sys.executable, "-m", "demur"), **popen):
         self.process = subprocess.Popen(
-            [*command, "serve", "--port", "0", *map(str, arguments)],
+            [*command, "serve", "--port", "0", "--workers", "1", *map(str, arguments)],
             stderr=subprocess.PIPE,
             text=True,
             **popen,
         )
-        self.log = ""
+        self._lines = []
         for line in self.process.stderr:
-            self.log += line
-            if ready := re.match(r"Ready on (\S+)", line):
+            self._lines.append(line)
+            if ready := re.search(r"Ready on (\S+)", line):
                 self.url = ready[1]
                 break
         else:
             raise AssertionError(f"The server ended with {self.process.wait()}:\n{self.log}")
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.http = self.connection()
+        self._reader = threading.Thread(target=self._keep_reading)
+        self._reader.start()
+
+    def _keep_reading(self):
+        with self.process.stderr as lines:
+            for line in lines:
+                self._lines.append(line)
+
+    @property
+    def log(self):
+        return "".join(self._lines)
 
     def __enter__(self):
         return self
@@ -38,7 +52,8 @@ class Server:
     def __exit__(self, *_):
         self.http.close()
         self.process.send_signal(signal.SIGINT)
-        self.log += self.process.communicate(timeout=40)[1]
+        self.process.wait(40)
+        self._reader.join(40)
         assert "Traceback" not in self.log, self.log
 
     def connection(self):
@@ -81,3 +96,28 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+@contextmanager
+def under_load(url, file, clients=4, most=100_000):
+    """Post until the block ends. Yields the answers so far; any failure is raised at the end."""
+    answers, stop = [], threading.Event()
+
+    def keep_asking():
+        with httpx.Client(timeout=60, trust_env=False, verify=False) as http:
+            while not stop.is_set() and len(answers) < most:
+                answers.append(http.post(url, content=file).raise_for_status().json())
+
+    with ThreadPoolExecutor(clients) as pool:
+        futures = [pool.submit(keep_asking) for _ in range(clients)]
+        try:
+            yield answers
+        finally:
+            stop.set()
+            for future in futures:
+                future.result()

@@ -10,7 +10,6 @@ from PIL import Image
 import demur
 from demur.bundle import artifacts_folder
 from demur.errors import DemurError
-from demur.hardware import usable_cores
 from tests.networks import graph
 
 SEVEN = artifacts_folder() / "samples/seven.png"
@@ -72,11 +71,3 @@ def test_cuda_gives_the_cpus_answers(method, mnist, fashion):
 def test_importing_is_lazy():
     code = "import demur.cli, demur.client, sys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
-
-
-def test_cores_follow_the_containers_quota(tmp_path):
-    quota = tmp_path / "cpu.max"
-    quota.write_text("50000 100000\n")
-    assert usable_cores(quota) == 1
-    quota.write_text("max 100000\n")
-    assert usable_cores(quota) == usable_cores(tmp_path / "absent")

@@ -8,9 +8,8 @@ import numpy as np
 from demur.classifier import Verdicts, VerdictsWithVariances
 from demur.errors import DemurError, UnprocessableError
 from demur.regressor import Estimates
-from demur.schema import Estimate, Latency, ModelId, Prediction, Reason, Variance
+from demur.schema import TOP_CLASSES, Estimate, Latency, ModelId, Prediction, Reason, Variance
 
-_TOP_CLASSES = 5
 _REASONS: list[list[Reason]] = [[], ["ambiguous"], ["unfamiliar"], ["ambiguous", "unfamiliar"]]
 
 
@@ -21,7 +20,7 @@ def predictions(
     finite = np.isfinite(verdicts.pmf.sum(1) + verdicts.strangeness)
     if variances:
         finite &= np.isfinite(variances["total"]).all(1)
-    leaders = np.argsort(-verdicts.pmf, axis=1, kind="stable")[:, :_TOP_CLASSES]
+    leaders = np.argsort(-verdicts.pmf, axis=1, kind="stable")[:, :TOP_CLASSES]
     flags = verdicts.ambiguous + 2 * verdicts.unfamiliar
     columns = verdicts.pmf, leaders, verdicts.familiarity, flags, finite
     rows = zip(*(column.tolist() for column in columns), strict=True)

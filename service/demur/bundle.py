@@ -52,6 +52,11 @@ def locate(path: Location | None) -> Path:
     return Path(path)
 
 
+def bundle_name(folder: Path) -> str:
+    """A link gives its own name, which then stays as it is pointed from version to version."""
+    return folder.resolve().name if folder.name in ("", "..") else folder.name
+
+
 def find_bundles(path: Location | None) -> list[Path]:
     """The bundles in a folder of bundles; anything else is taken to be one bundle."""
     folder = locate(path)
@@ -62,7 +67,7 @@ def find_bundles(path: Location | None) -> list[Path]:
 
 
 def read_bundle(path: Location | None = None) -> Bundle:
-    name, folder = locate(path).resolve().name, current(locate(path))
+    name, folder = bundle_name(locate(path)), current(locate(path))
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise BundleError(f"{folder} {problem}. A bundle is a folder that `demur export` wrote.")
@@ -93,7 +98,7 @@ def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]
     fields["created"] = datetime.now(UTC).isoformat(timespec="seconds")
     fields["version"] = _version(fields)
     files[MANIFEST] = json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"
-    sealed = replace(bundle, name=folder.resolve().name, manifest=Manifest.model_validate(fields))
+    sealed = replace(bundle, name=bundle_name(folder), manifest=Manifest.model_validate(fields))
     files[REPORT] = report(sealed).encode()
     try:
         replace_folder(folder, files)

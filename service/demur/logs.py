@@ -1,6 +1,8 @@
 """How the command and the workers write their logs."""
 
+import json
 import logging
+from datetime import UTC, datetime
 
 from demur.text import printable
 
@@ -10,7 +12,24 @@ class _Lines(logging.Formatter):
         return printable(record.message)
 
 
-def log_to_stderr() -> None:
+class _Json(logging.Formatter):
+    """One object a line. `extra={"fields": {...}}` adds to it."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def log_to_stderr(log_format: str = "text") -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines())
+    handler.setFormatter(_Json() if log_format == "json" else _Lines())
     logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(log_format == "json")
+    logging.getLogger("demur").setLevel(logging.INFO)

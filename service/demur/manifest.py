@@ -11,6 +11,7 @@ from demur.images.preprocessing import Preprocessing
 FORMAT = 1
 PAPER_THRESHOLD = 0.9
 DEFAULT_FALSE_ALARM_RATE = 0.01
+MOST_CLASSES_COUNTED = 50
 
 CovarianceForm = Literal["blocks", "kronecker", "full"]
 Task = Literal["classification", "regression"]
@@ -88,6 +89,9 @@ class Calibration(Record):
     )
     operating_points: list[OperatingPoint]
     softmax_temperature: float = Field(description="Of plain temperature scaling, the baseline.")
+    common_classes: list[int] = Field(
+        default=[], description="Those that metrics name, where there are too many to name all."
+    )
 
 
 class Dropout(Record):
@@ -139,3 +143,17 @@ class Manifest(Record):
     @property
     def output_size(self) -> int:
         return math.prod(self.regression.shape) if self.regression else len(self.labels)
+
+    @property
+    def calibration_images(self) -> int:
+        measured = self.regression or self.calibration
+        return measured.images if measured else 0
+
+    @property
+    def expected_flags(self) -> dict[str, float]:
+        """Shares of familiar images. One flagged for both reasons counts as unfamiliar."""
+        ranks = self.calibration_images + 1
+        unfamiliar = math.floor(self.thresholds.familiarity * ranks + 1e-9) / ranks
+        points = self.calibration.operating_points if self.calibration else []
+        flagged = [p.flagged for p in points if p.threshold == self.thresholds.confidence]
+        return {"unfamiliar": unfamiliar, "ambiguous": max([unfamiliar, *flagged]) - unfamiliar}

@@ -16,6 +16,8 @@ from demur.schema import Options
 from demur.uncertainty.variances import Correction, Spread
 
 _VALUES_A_RUN = 2**22
+_MOST_VALUES = 2**25
+"""Beyond this an image's passes are split, at the cost of running the first layers again."""
 
 
 class Passed(NamedTuple):
@@ -54,7 +56,7 @@ class Passes:
         settings = self.settings
         rate = settings.rate if rate is None else rate
         masks = dropout_masks(passes or settings.passes, settings.channels, rate, settings.seed)
-        shares = np.array_split(masks, -(-len(masks) // self._rows))
+        shares = np.array_split(masks, -(-len(masks) // max(1, _MOST_VALUES // settings.largest)))
         size, ends = max(1, self._rows // len(masks)), 2 if noise_std else 1
         columns = []
         for start in range(0, len(images), size):

@@ -103,15 +103,16 @@ class Predictor:
 
     def warm_up(self) -> None:
         """The first run at a size allocates memory and picks kernels; no client should wait."""
-        blank, dropout = np.zeros(self.manifest.input.shape, np.uint8), self.manifest.dropout
+        image = np.random.default_rng(0).integers(0, 256, self.manifest.input.shape, np.uint8)
+        dropout = self.manifest.dropout
         runs = [(self.batch_size, Options()), (1, Options())]
         if dropout:
             runs += [(1, Options(method="dropout", passes=2))]
             runs += [(1, Options(method="adf", passes=2))] * dropout.adf
         for size, options in runs:
-            for result in self.predict_pixels([blank] * size, options):
-                if isinstance(result, ModelError):
-                    raise result
+            for result in self.predict_pixels([image] * size, options):
+                if isinstance(result, DemurError):
+                    raise ModelError(f"The bundle {self.name} fails on a trial image. {result}")
 
     def predict_pixels(
         self, images: Sequence[Pixels], options: Options

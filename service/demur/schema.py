@@ -9,6 +9,7 @@ from demur.errors import DemurError, UnprocessableError
 
 MAX_SAMPLES = 100_000
 MAX_PASSES = 1024
+TOP_CLASSES = 5
 
 Reason = Literal["ambiguous", "unfamiliar"]
 

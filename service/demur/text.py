@@ -22,3 +22,8 @@ def read_lines(path: Path) -> list[str]:
 def printable(line: str) -> str:
     """File names and labels must not steer the terminal, or forge a line in a log."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+def spreadsheet_safe(cell: str) -> str:
+    """An apostrophe keeps text from being run as a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

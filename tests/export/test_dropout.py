@@ -70,7 +70,7 @@ def test_an_answer_depends_on_neither_its_batch_nor_how_the_passes_are_split(
 ):
     together = variances(Predictor(bundle), mnist[:9], **options)
     alone = variances(Predictor(bundle), mnist[7:8], **options)
-    split = variances(Predictor(with_settings(bundle, largest=2**22 // 5)), mnist[:9], **options)
+    split = variances(Predictor(with_settings(bundle, largest=2**25 // 5)), mnist[:9], **options)
     for name, values in together.items():
         assert alone[name][0] == pytest.approx(values[7], rel=1e-3)
         assert split[name] == pytest.approx(values, rel=1e-3)

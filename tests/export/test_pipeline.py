@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 import demur
 from demur.errors import BundleError, DataError, ModelError
+from demur.server.metrics import Metrics, ModelMetrics
 from examples.mnist import tensors
 from tests import networks
 from tests.files import write_folder
@@ -236,6 +238,12 @@ def test_ten_thousand_classes(mlp, mnist, tmp_path):
     assert found.min() > 0
     assert found.sum(1) == pytest.approx(1, abs=1e-4)
     assert accuracy(out, mnist[2000:2200]) > 0.85
+
+    metrics = Metrics()
+    ModelMetrics(metrics, demur.load(out))
+    named = re.findall(rb'demur_classes_total{class="(.*?)"', metrics.exposition())
+    assert {b"7", b"(other)"} <= set(named)
+    assert len(named) <= 51
 
 
 def test_more_uncertain_layers_widen_the_votes(mlp_onnx, mlp_bundle, mnist, tmp_path):

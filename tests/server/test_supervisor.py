@@ -10,7 +10,6 @@ from pathlib import Path
 import httpx
 import pytest
 
-import demur
 from demur.bundle import artifacts_folder
 from tests.serving import Server, head, wait_until
 
@@ -115,17 +114,8 @@ def test_a_damaged_bundle_stops_start_up_with_one_message(mlp_bundle, tmp_path):
 
 
 @linux_only
-def test_workers_agree_on_one_version_and_a_hung_one_can_be_stopped(mlp_bundle, mnist, tmp_path):
-    folder = shutil.copytree(mlp_bundle, tmp_path / "live")
-    with Server(folder, "--workers", 2) as server:
-        first, second = server.workers()
-        version = demur.calibrate_bundle(folder, mnist[2000:], folder).manifest.version
-        os.kill(first, signal.SIGKILL)
-        wait_until(lambda: second not in server.workers())
-        for _ in range(4):
-            with server.connection() as http:
-                assert http.get("/v1/models/live").json()["version"] == version
-
+def test_a_second_signal_stops_hung_workers():
+    with Server() as server:
         for worker in server.workers():
             os.kill(worker, signal.SIGSTOP)
         server.process.terminate()

@@ -19,11 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = options.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    log_to_stderr()
-    logging.getLogger("demur").setLevel(logging.INFO)
+    log_to_stderr(options.get("log_format", "text"))
     try:
         return int(command(**{k: v for k, v in options.items() if v is not None}) or 0)
     except DemurError as error:
+        if options.get("log_format") == "json":
+            logging.getLogger("demur").error("%s", error)
+            return 1
         print("\n".join(map(printable, f"demur: {error}".split("\n"))), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -52,7 +52,7 @@ def _serve(command: ArgumentParser) -> None:
             f"--{name.replace('_', '-')}",
             type=type(default),
             default=os.environ.get(variable) or default,
-            help=f"{summary} ({variable}; default: {default})",
+            help=f"{summary} ({variable}; default: {default if default != '' else 'none'})",
         )
     command.add_argument(
         "--api-keys-file",

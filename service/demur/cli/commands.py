@@ -9,14 +9,14 @@ from typing import Any
 
 import demur
 from demur.errors import DataError, DemurError
+from demur.server.settings import environment_keys
 from demur.text import printable, read_lines
 
 _REGRESSED = 3
 
 
 def serve(api_keys_file: Path | None = None, **options: Any) -> None:
-    listed = os.environ.get("DEMUR_API_KEYS")
-    keys = [key.strip() for key in listed.split(",")] if listed else []
+    keys = environment_keys()
     if api_keys_file:
         if not (stored := read_lines(api_keys_file)):
             raise DemurError(f"{api_keys_file} holds no API keys.")

@@ -5,6 +5,7 @@ are by then frozen, which is what makes the stated rates hold.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -28,7 +29,7 @@ from demur.export.tuning import Tuned, as_tuned, tune
 from demur.images.example import Example
 from demur.images.labels import UNLABELLED
 from demur.independence import Images, marks, related, representatives
-from demur.manifest import Calibration, OperatingPoint, Targets, Thresholds
+from demur.manifest import MOST_CLASSES_COUNTED, Calibration, OperatingPoint, Targets, Thresholds
 from demur.observation import Digests, Observed, Observer
 from demur.uncertainty.novelty import p_values
 from demur.uncertainty.thresholds import Mask
@@ -145,7 +146,8 @@ def _summary(scored: Scored, gamma: float, bound: float | None, temperature: flo
         error = share(answers.accepted_errors)
         return OperatingPoint(threshold=threshold, flagged=answers.flagged.mean(), error=error)
 
-    labelled = scored.labels != UNLABELLED
+    labelled, guesses = scored.labels != UNLABELLED, Counter(scored.pmf.argmax(1).tolist())
+    common = sorted(index for index, _ in guesses.most_common(MOST_CLASSES_COUNTED))
     return Calibration(
         images=len(scored),
         labelled=int(labelled.sum()),
@@ -154,4 +156,5 @@ def _summary(scored: Scored, gamma: float, bound: float | None, temperature: flo
         error_bound=bound,
         operating_points=list(map(operating_point, sorted({gamma, *_THRESHOLDS_SHOWN}))),
         softmax_temperature=temperature,
+        common_classes=common if scored.pmf.shape[1] > MOST_CLASSES_COUNTED else [],
     )

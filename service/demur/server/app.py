@@ -1,55 +1,43 @@
-"""The routes."""
+"""The ASGI app: what every request goes through, and the table of routes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from functools import lru_cache, partial
+import itertools
+import logging
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
-from urllib.parse import parse_qsl
+from time import perf_counter
 
 from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import Message, Receive, Scope, Send
 from typing_extensions import TypedDict
 
-from demur.errors import (
-    DemurError,
-    NotFoundError,
-    OverloadedError,
-    UnavailableError,
-    UnprocessableError,
-)
-from demur.manifest import Manifest
-from demur.predictor import Predictor
-from demur.schema import Options, failure
+from demur.errors import DemurError, OverloadedError, UnavailableError
+from demur.schema import milliseconds
 from demur.server import openapi
+from demur.server.catalogue import Catalogue
 from demur.server.decoders import Decoders
-from demur.server.exchange import Exchange
 from demur.server.intake import Intake
-from demur.server.keys import STATIC_FILES, Keys
+from demur.server.keys import PROBES, STATIC_FILES, Keys
 from demur.server.metrics import Metrics
-from demur.server.pipeline import Pipeline, Result
-from demur.server.responses import error_response, json_response, npz_response
+from demur.server.responses import error_response
 from demur.server.settings import Settings
-from demur.server.uploads import read_files
+from demur.server.v1 import V1
+from demur.server.v2 import V2
 
 _REFUSAL_SECONDS = 0.05
+_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
+_UNLOGGED = frozenset({*PROBES, "/metrics"})
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-
-class Model(Manifest):
-    """A bundle in service: its manifest, and where it runs."""
-
-    name: str
-    hardware: str = Field(description="What runs the network and the sampling.")
-
-
-class Models(TypedDict):
-    models: list[Model]
+log = logging.getLogger("demur")
 
 
 class Status(TypedDict):
@@ -57,92 +45,50 @@ class Status(TypedDict):
 
 
 class Service:
-    """The ASGI app. It counts requests, and takes predictions straight to their endpoints,
-    because FastAPI's middleware and routing cost as much as a small network does."""
+    """It takes predictions straight to their endpoints, because FastAPI's middleware and routing
+    cost as much as a small network does."""
 
-    def __init__(self, predictors: Sequence[Predictor], settings: Settings, threads: int) -> None:
+    def __init__(self, settings: Settings, threads: int) -> None:
         self.draining = False
-        self._metrics = Metrics()
-        self._keys = Keys(settings.api_keys)
+        self._metrics, self._keys = Metrics(), Keys(settings.api_keys)
+        self._logs_requests = settings.log_format == "json"
+        self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count())
         tenth = settings.memory_mib * 2**20 // 10
-        self._intake, decoders = Intake(3 * tenth), Decoders(threads, 7 * tenth)
-        self._body_seconds = settings.body_seconds
-        self._pipelines = {
-            p.name: Pipeline(p, decoders, self._metrics, settings.queue_seconds) for p in predictors
-        }
-        for pipeline in self._pipelines.values():
-            pipeline.warm_up()
-        self._shortcuts: dict[str, tuple[str, Endpoint, dict[str, str]]] = {}
+        intake = Intake(3 * tenth, settings.body_seconds)
+        self.catalogue = Catalogue(settings, threads, Decoders(threads, 7 * tenth), self._metrics)
+        self._v1, self._v2 = V1(self.catalogue, intake), V2(self.catalogue, intake)
         self._api = self._routes()
+        self._lay_shortcuts()
+        self.catalogue.watch(self._lay_shortcuts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._api(scope, receive, send)
             return
+        given = dict(scope["headers"]).get(b"x-request-id")
+        scope["request_id"] = (
+            given.decode() if given and _REQUEST_ID.fullmatch(given) else next(self._ids)
+        )
         shortcut = self._shortcuts.get(scope["path"]) if scope["method"] == "POST" else None
         route, endpoint, scope["path_params"] = shortcut or ("other", None, {})
-        request = Request(scope, receive)
+        request, start, overloaded = Request(scope, receive), perf_counter(), False
         try:
             self._keys.check(scope)
             response = endpoint and await endpoint(request)
         except Exception as error:
-            response = error_response(request, error)
+            response, overloaded = (
+                error_response(request, error),
+                isinstance(error, OverloadedError),
+            )
             if isinstance(error, DemurError):
                 error.detached()  # Or a reference cycle would keep the upload in memory.
         if response is None:
-            await self._api(scope, receive, partial(self._send_and_count, scope, send))
-        else:
-            self._metrics.requests(route, response.status_code).inc()
-            await response(scope, receive, send)
-
-    async def _send_and_count(self, scope: Scope, send: Send, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            route = getattr(scope.get("route"), "path", "other")
-            self._metrics.requests(route, message["status"]).inc()
-        await send(message)
-
-    async def predict(self, request: Request) -> Response:
-        """Send the file as the raw body, as the multipart field `file`, or as base64 in JSON. A
-        model of two frames takes two fields."""
-        options, as_npz = _options(request.scope["query_string"])
-        (result,) = await self._results(request, options, single=True)
-        if isinstance(result, DemurError):
-            return error_response(request, result)
-        return npz_response(result) if as_npz else json_response(result)
-
-    async def predict_batch(self, request: Request) -> Response:
-        """Send each image as a multipart field `file`, or a list of base64 in JSON. One that fails
-        does not fail the rest."""
-        options, as_npz = _options(request.scope["query_string"])
-        if as_npz:
-            raise UnprocessableError(
-                "format=npz gives one answer: use …/predict.", "invalid_option"
-            )
-        results = await self._results(request, options, single=False)
-        return json_response(
-            {"results": [failure(r) if isinstance(r, DemurError) else r for r in results]}
-        )
-
-    async def _results(self, request: Request, options: Options, single: bool) -> list[Result]:
-        pipeline = self._pipeline(request.path_params.get("name"))
-        try:
-            pipeline.check(options)
-            with Exchange(request, self._intake, self._body_seconds) as exchange:
-                return await pipeline.predict(await read_files(exchange, single), options, single)
-        except OverloadedError:
-            pass
-        # Clients that retry at once would otherwise spend the cores on their own refusals.
-        await asyncio.sleep(_REFUSAL_SECONDS)
-        raise OverloadedError
-
-    async def list_models(self) -> Models:
-        """Every model in service."""
-        return {"models": [await self.describe_model(name) for name in self._pipelines]}
-
-    async def describe_model(self, name: str) -> Model:
-        """A model's labels, input, thresholds and measured quality."""
-        predictor = self._pipeline(name).predictor
-        return Model(name=name, hardware=predictor.hardware, **dict(predictor.manifest))
+            await self._api(scope, receive, partial(self._send_noted, scope, send, start))
+            return
+        if overloaded:  # Clients that retry at once would otherwise spend the cores on refusals.
+            await asyncio.sleep(_REFUSAL_SECONDS)
+        self._note(scope, route, response.status_code, response.raw_headers, start)
+        await response(scope, receive, send)
 
     async def liveness(self) -> Status:
         """Answers whenever a worker can."""
@@ -154,20 +100,60 @@ class Service:
             raise UnavailableError("The service is stopping.", "draining")
         return {"status": "ready"}
 
+    async def live(self) -> dict[str, bool]:
+        """As /healthz."""
+        return {"live": bool(await self.liveness())}
+
+    async def ready(self) -> dict[str, bool]:
+        """As /readyz."""
+        return {"ready": bool(await self.readiness())}
+
     def metrics(self) -> Response:
         """Prometheus metrics, added up over all workers."""
         return Response(self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
-    def _pipeline(self, name: str | None) -> Pipeline:
-        if name is None and len(self._pipelines) == 1:
-            (name,) = self._pipelines
-        if name in self._pipelines:
-            return self._pipelines[name]
-        cause = "Several models are in service" if name is None else f"There is no model {name!r}"
-        raise NotFoundError(
-            f"{cause}: use /v1/models/NAME/predict with one of {', '.join(self._pipelines)}.",
-            "unknown_model",
-        )
+    async def _send_noted(self, scope: Scope, send: Send, start: float, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            route, message["headers"] = (
+                getattr(scope.get("route"), "path", "other"),
+                [*message["headers"]],
+            )
+            self._note(scope, route, message["status"], message["headers"], start)
+        await send(message)
+
+    def _note(
+        self,
+        scope: Scope,
+        route: str,
+        status: int,
+        headers: list[tuple[bytes, bytes]],
+        start: float,
+    ) -> None:
+        headers.append((b"x-request-id", scope["request_id"].encode()))
+        self._metrics.requests(route, status).inc()
+        if self._logs_requests and route not in _UNLOGGED:
+            fields = {name: scope[name] for name in ("request_id", "method", "path")}
+            fields |= {"status": status, "duration_ms": milliseconds(perf_counter() - start)}
+            log.info("request", extra={"fields": fields})
+
+    def _lay_shortcuts(self) -> None:
+        shortcuts: dict[str, tuple[str, Endpoint, dict[str, str]]] = {}
+        for route, endpoint in self._posts().items():
+            for name in self.catalogue.pipelines:
+                parameters = {"name": name} if "{name}" in route else {}
+                shortcuts[route.format(name=name)] = route, endpoint, parameters
+            for status in (200, 500, 503):  # So that a rate sees the first of each.
+                self._metrics.requests(route, status)
+        self._shortcuts = shortcuts
+
+    def _posts(self) -> dict[str, Endpoint]:
+        return {
+            "/v1/predict": self._v1.predict,
+            "/v1/predict/batch": self._v1.predict_batch,
+            "/v1/models/{name}/predict": self._v1.predict,
+            "/v1/models/{name}/predict/batch": self._v1.predict_batch,
+            "/v2/models/{name}/infer": self._v2.infer,
+        }
 
     def _routes(self) -> FastAPI:
         api = FastAPIOffline(
@@ -178,30 +164,28 @@ class Service:
             static_url=STATIC_FILES,
             exception_handlers=dict.fromkeys((DemurError, HTTPException, 500), error_response),
         )
-        for tail, endpoint in (("/predict", self.predict), ("/predict/batch", self.predict_batch)):
-            plain, named, batch = f"/v1{tail}", f"/v1/models/{{name}}{tail}", tail != "/predict"
-            api.add_api_route(plain, endpoint, **openapi.prediction_route(batch=batch, named=False))
-            api.add_api_route(named, endpoint, **openapi.prediction_route(batch=batch, named=True))
-            self._shortcuts[plain] = plain, endpoint, {}
-            for name in self._pipelines:
-                self._shortcuts[named.format(name=name)] = named, endpoint, {"name": name}
-        api.get("/v1/models", tags=["Models"])(self.list_models)
-        api.get("/v1/models/{name}", tags=["Models"], responses=openapi.failures([404, 422]))(
-            self.describe_model
+        v1, v2, missing, stopping = (
+            self._v1,
+            self._v2,
+            openapi.failures([404, 422]),
+            openapi.failures([503]),
         )
+        for route, endpoint in self._posts().items():
+            if route.startswith("/v1"):
+                api.add_api_route(route, endpoint, **openapi.prediction_route(route))
+        api.get("/v1/models", tags=["Models"])(v1.list_models)
+        api.get("/v1/models/{name}", tags=["Models"], responses=missing)(v1.describe_model)
         api.get("/healthz", tags=["Operations"])(self.liveness)
-        api.get("/readyz", tags=["Operations"], responses=openapi.failures([503]))(self.readiness)
+        api.get("/readyz", tags=["Operations"], responses=stopping)(self.readiness)
         api.get("/metrics", tags=["Operations"], response_class=PlainTextResponse)(self.metrics)
+        api.get("/v2", tags=[openapi.V2])(v2.server_metadata)
+        api.get("/v2/health/live", tags=[openapi.V2])(self.live)
+        api.get("/v2/health/ready", tags=[openapi.V2], responses=stopping)(self.ready)
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            for path, get in {model: v2.model_metadata, f"{model}/ready": v2.model_ready}.items():
+                api.add_api_route(path, get, **openapi.protocol_route(path))
+            api.add_api_route(path := f"{model}/infer", v2.infer, **openapi.protocol_route(path))
         api.get("/", include_in_schema=False)(lambda: RedirectResponse("docs"))
         if self._keys:
             openapi.require_key(api.openapi())
         return api
-
-
-@lru_cache(maxsize=256)
-def _options(query: bytes) -> tuple[Options, bool]:
-    """And whether the answer is wanted as an .npz file."""
-    values = dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
-    if (form := values.pop("format", "json")) not in ("json", "npz"):
-        raise UnprocessableError(f"format is json or npz, not {form!r}.", "invalid_option")
-    return Options.parse(values), form == "npz"

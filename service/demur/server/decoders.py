@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from demur.images.decoding import Encoded
 from demur.images.preprocessing import Pixels, Preprocessing
 from demur.server.budget import Budget
-from demur.server.documents import DATA_URL, from_data_url
+from demur.server.documents import as_file
 
 # Up to these sizes, decoding is quicker than handing it to a thread.
 _INLINE_BYTES, _INLINE_PIXELS = 8192, 128 * 128
@@ -38,7 +38,7 @@ class Decoders:
     ) -> Pixels:
         await self.budget.take(memory, patient)
         loop = asyncio.get_running_loop()
-        job = self._large.submit(lambda: preprocessing.frame(_opened(upload)))
+        job = self._large.submit(lambda: preprocessing.frame(Encoded(as_file(upload))))
         # A thread cannot be stopped, so its memory stays taken even if the request is cancelled.
         job.add_done_callback(lambda _: loop.call_soon_threadsafe(self.budget.give, memory))
         return await asyncio.wrap_future(job)
@@ -52,9 +52,5 @@ def _give_way() -> None:
 
 def _decode_within(pixels: int, upload: bytes, preprocessing: Preprocessing) -> Pixels | int:
     """A larger image is not handed back, since even an open header can hold much memory."""
-    image = _opened(upload)
+    image = Encoded(as_file(upload))
     return preprocessing.frame(image) if image.pixels <= pixels else image.memory
-
-
-def _opened(upload: bytes) -> Encoded:
-    return Encoded(from_data_url(upload) if upload.startswith(DATA_URL) else upload)

@@ -2,14 +2,17 @@
 
 import binascii
 import json
+from typing import Any
 
 from demur.errors import DemurError, UnprocessableError
 from demur.schema import Options
 from demur.server.forms import MAX_FILES, too_many_files, wrong_field
 
 MAX_JSON_BYTES = 64 * 2**20
+INLINE_JSON_BYTES = 256 * 1024
+"""Longer JSON is parsed off the event loop."""
 KEYS = ("file", "files", "image", "images")
-DATA_URL = b"data:"
+_DATA_URL = b"data:"
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
@@ -17,16 +20,20 @@ def is_json(start: bytes) -> bool:
     return start[:64].removeprefix(b"\xef\xbb\xbf").lstrip()[:1] in (b"{", b"[")
 
 
-def data_urls(body: bytes) -> list[bytes]:
-    """The images in a JSON object. They are decoded later, so that a bad one fails alone."""
+def parse_json(text: bytes) -> Any:
     # Each value becomes an object many times its size.
-    if body.count(b",") > 4 * MAX_FILES:
+    if text.count(b",") > 4 * MAX_FILES:
         raise too_many_files("The JSON has too many values")
     try:
         # `base64` wraps its lines, and shell scripts paste those into a string as they are.
-        document = json.loads(body, strict=False)
+        return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         raise DemurError(f"The JSON is malformed: {error}.", "bad_json") from None
+
+
+def data_urls(body: bytes) -> list[bytes]:
+    """The images in a JSON object. They are decoded later, so that a bad one fails alone."""
+    document = parse_json(body)
     fields = document if isinstance(document, dict) else {}
     if options := fields.keys() & Options.model_fields:
         raise wrong_field(min(options))
@@ -40,12 +47,18 @@ def data_urls(body: bytes) -> list[bytes]:
         )
     if len(texts) > MAX_FILES:
         raise too_many_files(f"The JSON holds {len(texts):,} images")
-    encoded = (text.strip().encode(errors="replace") for text in texts)
-    return [text if text.startswith(DATA_URL) else b"data:;base64," + text for text in encoded]
+    return list(map(as_data_url, texts))
 
 
-def from_data_url(url: bytes) -> bytes:
-    text = url.partition(b",")[2]
+def as_data_url(text: str) -> bytes:
+    encoded = text.strip().encode(errors="replace")
+    return encoded if encoded.startswith(_DATA_URL) else b"data:;base64," + encoded
+
+
+def as_file(upload: bytes) -> bytes:
+    if not upload.startswith(_DATA_URL):
+        return upload
+    text = upload.partition(b",")[2]
     digits = text.translate(_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
     try:
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)

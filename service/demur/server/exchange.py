@@ -19,11 +19,11 @@ _WATCH_SECONDS = 0.1
 class Exchange:
     """Cancels the work inside its `with` block if the client stalls or leaves."""
 
-    def __init__(self, request: Request, intake: Intake, body_seconds: float) -> None:
+    def __init__(self, request: Request, intake: Intake) -> None:
         self.headers: dict[bytes, bytes] = dict(request.scope["headers"])
         self.declared = int(self.headers.get(b"content-length", 0))
         self._receive = request.receive
-        self._body_seconds = body_seconds
+        self._body_seconds = intake.body_seconds
         _check_size(self.declared)
         self._claim = Claim(intake, self.declared)
         self._deadline: float | None = math.inf

@@ -13,7 +13,8 @@ _BYTES_A_REQUEST = 8192
 class Intake:
     """Small, medium and huge bodies each have a budget, so that none waits for a larger kind."""
 
-    def __init__(self, memory: int) -> None:
+    def __init__(self, memory: int, body_seconds: float) -> None:
+        self.body_seconds = body_seconds
         self.small = Budget(memory // 6)
         self.medium, self.huge = (Budget(share, memory) for share in (memory // 2, memory // 3))
 

@@ -9,8 +9,9 @@ from starlette.types import Scope
 from demur.errors import UnauthorisedError
 
 STATIC_FILES = "/static-offline-docs"
+PROBES = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
 # What an orchestrator or a browser must fetch without a key. None of it tells of the models.
-OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/docs", "/openapi.json"})
+OPEN_PATHS = frozenset({*PROBES, "/", "/docs", "/openapi.json"})
 
 
 class Keys:

@@ -1,15 +1,21 @@
-"""What Prometheus scrapes."""
+"""What Prometheus scrapes. Counts add up over workers, and over replicas."""
 
 import os
+from bisect import bisect
+from collections import Counter as Tally
 from collections.abc import Sequence
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, values
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from demur.manifest import MOST_CLASSES_COUNTED
+from demur.predictor import Predictor
 from demur.schema import Answer
+from demur.uncertainty.drift import bands
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+OTHER_CLASSES = "(other)"
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _VERDICTS = ("accepted", "ambiguous", "unfamiliar", "ambiguous_and_unfamiliar")
 
@@ -21,57 +27,68 @@ def keep_values_in_slot(slot: int) -> None:
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
         shared = SHARED_FOLDER_VARIABLE in os.environ
         if shared:
-            MultiProcessCollector(self._registry)  # type: ignore[no-untyped-call]
-        own = None if shared else self._registry
-        requests = Counter(
-            "demur_requests", "HTTP requests answered.", ["route", "status"], registry=own
-        )
+            MultiProcessCollector(self.registry)  # type: ignore[no-untyped-call]
+        own = None if shared else self.registry
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"demur_{name}", meaning, labels, registry=own)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"demur_{name}", meaning, labels, registry=own, multiprocess_mode="sum")
+
+        def histogram(name: str, meaning: str, buckets: Sequence[float], *labels: str) -> Histogram:
+            return Histogram(f"demur_{name}", meaning, labels, registry=own, buckets=buckets)
+
         # Looking up a label set costs more than counting does.
-        self.requests = cache(requests.labels)
-        self.predictions = Counter(
-            "demur_predictions", "Images classified.", ["model", "verdict"], registry=own
-        )
-        self.stages = Histogram(
-            "demur_stage_seconds",
+        self.requests = cache(counter("requests", "HTTP requests.", "route", "status").labels)
+        self.predictions = counter("predictions", "Images answered.", "model", "verdict")
+        self.classes = counter("classes", "Images by their best guess.", "model", "class")
+        self.familiarity = counter("familiarity", "Images by familiarity.", "model", "up_to")
+        self.loads = counter("bundle_loads", "Bundles that a worker tried.", "model", "result")
+        self.reviews = counter("review_images", "Images chosen for review.", "model", "result")
+        self.stages = histogram(
+            "stage_seconds",
             "Time in each stage: features and uncertainty per batch, the others per image.",
-            ["model", "stage"],
-            buckets=_SECONDS,
-            registry=own,
+            _SECONDS,
+            "model",
+            "stage",
         )
-        self.batch_size = Histogram(
-            "demur_batch_size",
-            "Images run through the network together.",
-            ["model"],
-            buckets=(1, 2, 4, 8, 16, 32, 64),
-            registry=own,
+        self.batch_size = histogram(
+            "batch_size", "Images run together.", (1, 2, 4, 8, 16, 32, 64), "model"
         )
-        self.queue_depth = Gauge(
-            "demur_queue_depth",
-            "Decoded images waiting for the network.",
-            ["model"],
-            multiprocess_mode="sum",
-            registry=own,
-        )
+        self.queue_depth = gauge("queue_depth", "Decoded images waiting for the network.", "model")
+        self.workers = gauge("workers", "Worker processes.")
+        self.workers.set(1)
 
     def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
 
 class ModelMetrics:
-    """One model's series. All exist from the start, so that rates see the first event."""
+    """One version's series. All exist from the start, so that rates see the first event."""
 
-    def __init__(self, metrics: Metrics, model: str) -> None:
+    def __init__(self, metrics: Metrics, predictor: Predictor) -> None:
+        model, manifest = predictor.name, predictor.manifest
         self._verdicts = {name: metrics.predictions.labels(model, name) for name in _VERDICTS}
         self._decode, self._queue, self._features, self._uncertainty, self._total = (
             metrics.stages.labels(model, stage)
             for stage in ("decode", "queue", "features", "uncertainty", "total")
         )
         self._batch_size = metrics.batch_size.labels(model)
-        self.queue_depth = metrics.queue_depth.labels(model)
-        self.queue_depth.set(0)
+        self.bands = bands(manifest.calibration_images)
+        self._edges = [band.edge for band in self.bands]
+        self._bands = [metrics.familiarity.labels(model, f"{b.level:g}") for b in self.bands]
+        self._classes: list[Counter] = []
+        if not manifest.regression:
+            common = manifest.calibration and manifest.calibration.common_classes
+            named = set(common or range(MOST_CLASSES_COUNTED))
+            self._classes = [
+                metrics.classes.labels(model, label if index in named else OTHER_CLASSES)
+                for index, label in enumerate(manifest.labels)
+            ]
 
     def record(self, batch: Sequence[Answer]) -> None:
         if not batch:
@@ -79,12 +96,15 @@ class ModelMetrics:
         self._batch_size.observe(len(batch))
         self._features.observe(batch[0]["latency_ms"]["features"] / 1e3)
         self._uncertainty.observe(batch[0]["latency_ms"]["uncertainty"] / 1e3)
-        verdicts = []
-        for prediction in batch:
-            latency = prediction["latency_ms"]
+        counters = []
+        for answer in batch:
+            latency = answer["latency_ms"]
             self._decode.observe(latency["decode"] / 1e3)
             self._queue.observe(latency["queue"] / 1e3)
             self._total.observe(latency["total"] / 1e3)
-            verdicts.append("_and_".join(prediction["reasons"]) or "accepted")
-        for verdict in set(verdicts):
-            self._verdicts[verdict].inc(verdicts.count(verdict))
+            counters.append(self._verdicts["_and_".join(answer["reasons"]) or "accepted"])
+            counters.append(self._bands[bisect(self._edges, answer["familiarity"])])
+            if "class_index" in answer:
+                counters.append(self._classes[answer["class_index"]])  # type: ignore[typeddict-item]
+        for counter, count in Tally(counters).items():
+            counter.inc(count)

@@ -1,5 +1,6 @@
 """Describe the prediction routes, which read their own requests and so cannot be introspected."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from demur.server.forms import FIELD, MAX_FILES
 from demur.server.keys import OPEN_PATHS
 from demur.server.responses import NPZ
 
+V2 = "Open Inference Protocol"
 _FILE = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
 _TEXT = {"type": "string", "description": "The file in base64, or as a data URL."}
 _FORMAT = {"type": "string", "enum": ["json", "npz"], "description": "`npz` suits dense outputs."}
@@ -37,8 +39,9 @@ def failures(statuses: Iterable[int]) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Failure, "description": _FAILURES[status]} for status in statuses}
 
 
-def prediction_route(*, batch: bool, named: bool) -> dict[str, Any]:
+def prediction_route(path: str) -> dict[str, Any]:
     """Arguments for FastAPI's `add_api_route`."""
+    batch, named = path.endswith("/batch"), "{name}" in path
     bodies: dict[str, Any] = {}
     for kind, file in {"multipart/form-data": _FILE, "application/json": _TEXT}.items():
         field = {"type": "array", "items": file, "minItems": 1} if batch else file
@@ -52,8 +55,6 @@ def prediction_route(*, batch: bool, named: bool) -> dict[str, Any]:
     if not batch:
         parameters.append(_query("format", _FORMAT))
         responses[200] = {"content": {NPZ: {"schema": _FILE}}}
-    if named:
-        parameters.insert(0, _MODEL_NAME)
     return {
         "methods": ["POST"],
         "tags": ["Predictions"],
@@ -63,9 +64,23 @@ def prediction_route(*, batch: bool, named: bool) -> dict[str, Any]:
         "response_model": Batch if batch else Answer,
         "responses": responses,
         "openapi_extra": {
-            "parameters": parameters,
+            "parameters": _in_path(path) + parameters,
             "requestBody": {"required": True, "content": bodies},
         },
+    }
+
+
+def protocol_route(path: str) -> dict[str, Any]:
+    extra: dict[str, Any] = {"parameters": _in_path(path)}
+    if posted := path.endswith("/infer"):
+        tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": ["BASE64"]}
+        body = {"schema": {"type": "object"}, "example": {"inputs": [tensor]}}
+        extra["requestBody"] = {"required": True, "content": {"application/json": body}}
+    return {
+        "methods": ["POST" if posted else "GET"],
+        "tags": [V2],
+        "responses": failures(_FAILURES if posted else [404]),
+        "openapi_extra": extra,
     }
 
 
@@ -78,7 +93,11 @@ def require_key(document: dict[str, Any]) -> None:
             operation["responses"]["401"] = {"description": "No valid key.", "content": failure}
 
 
-_MODEL_NAME = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+def _in_path(path: str) -> list[dict[str, Any]]:
+    names = re.findall(r"{(\w+)}", path)
+    return [
+        {"name": n, "in": "path", "required": True, "schema": {"type": "string"}} for n in names
+    ]
 
 
 def _query(name: str, field: dict[str, Any]) -> dict[str, Any]:

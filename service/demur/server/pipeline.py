@@ -4,18 +4,20 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from demur.errors import DemurError, OverloadedError, TooLargeError, UnprocessableError
 from demur.images.preprocessing import Pixels, stacked, wrong_frame_count
+from demur.manifest import Manifest
 from demur.offers import check_options
 from demur.predictor import Predictor
 from demur.schema import Answer, Options, milliseconds
 from demur.server.batching import Batcher
 from demur.server.decoders import Decoders
 from demur.server.metrics import Metrics, ModelMetrics
+from demur.server.review import Review
 
 _FEWEST_QUEUED_BATCHES, _MOST_QUEUED_BATCHES = 2, 128
 _FEWEST_QUEUED_IMAGES = 16
@@ -23,6 +25,23 @@ _MAX_VALUES = 2**20
 """Of a regression model's outputs in one batch request."""
 
 Result = Answer | DemurError
+
+
+class Version(NamedTuple):
+    predictor: Predictor
+    metrics: ModelMetrics
+
+    @classmethod
+    def warmed(cls, predictor: Predictor, metrics: Metrics) -> Self:
+        predictor.warm_up()
+        return cls(predictor, ModelMetrics(metrics, predictor))
+
+
+class _Request(NamedTuple):
+    """Those that are equal can share a batch. Each keeps the version that it began with."""
+
+    version: Version
+    options: Options
 
 
 class _Job(NamedTuple):
@@ -34,17 +53,15 @@ class _Job(NamedTuple):
 class _Lane:
     """A queue and a thread, with room for about `seconds` of work."""
 
-    def __init__(self, batcher: Batcher[Options, _Job, Result], seconds: float) -> None:
+    def __init__(self, batcher: Batcher[_Request, _Job, Result], seconds: float) -> None:
         self.batcher = batcher
         self.admitted = 0
         self._seconds = seconds
-        self._least_room = max(_FEWEST_QUEUED_IMAGES, _FEWEST_QUEUED_BATCHES * batcher.max_size)
 
     def check_room(self) -> None:
         size = self.batcher.max_size
-        if self.admitted >= self._least_room and self.admitted >= min(
-            _MOST_QUEUED_BATCHES * size, self._seconds * self.batcher.jobs_a_second
-        ):
+        timely = min(_MOST_QUEUED_BATCHES * size, self._seconds * self.batcher.jobs_a_second)
+        if self.admitted >= max(_FEWEST_QUEUED_IMAGES, _FEWEST_QUEUED_BATCHES * size, timely):
             raise OverloadedError
 
     @contextmanager
@@ -59,72 +76,72 @@ class _Lane:
 
 class Pipeline:
     def __init__(
-        self, predictor: Predictor, decoders: Decoders, metrics: Metrics, queue_seconds: float
+        self,
+        version: Version,
+        decoders: Decoders,
+        metrics: Metrics,
+        queue_seconds: float,
+        review: Review | None,
     ) -> None:
-        self.predictor = predictor
-        self._decoders = decoders
-        self._metrics = ModelMetrics(metrics, predictor.name)
+        self._decoders, self._review = decoders, review
+        self._queue_depth = metrics.queue_depth.labels(version.predictor.name)
         # Costly options have a lane of their own, so that they cannot starve the default.
         self._usual, self._costly = (
-            _Lane(Batcher(self._run, size, self._report_depth), queue_seconds)
-            for size in (predictor.batch_size, predictor.costly_batch_size)
+            _Lane(Batcher(_run, 1, self._report_depth), queue_seconds) for _ in range(2)
         )
+        self.take_up(version)
+        self._report_depth()
 
-    def warm_up(self) -> None:
-        self.predictor.warm_up()
-        start, blank = perf_counter(), np.zeros(self.predictor.manifest.input.shape, np.uint8)
-        self.predictor.predict_pixels([blank], Options())
+    def take_up(self, version: Version) -> None:
+        predictor, start = version.predictor, perf_counter()
+        predictor.predict_pixels([np.zeros(predictor.manifest.input.shape, np.uint8)], Options())
         self._usual.batcher.jobs_a_second = 1 / (perf_counter() - start)
+        self._usual.batcher.max_size = predictor.batch_size
+        self._costly.batcher.max_size = predictor.costly_batch_size
+        self.version = version
 
     def check(self, options: Options) -> None:
         """What can be refused before the body is read."""
-        check_options(options, self.predictor.manifest)
-        self._lane(options).check_room()
+        self._lane_with_room(_Request(self.version, options))
 
-    async def predict(self, uploads: list[bytes], options: Options, single: bool) -> list[Result]:
+    async def predict(
+        self, uploads: list[bytes], options: Options, single: bool, request_id: str
+    ) -> list[Result]:
         """A batch at a time, so that one long request neither fills the queue nor jumps it."""
-        lane, inputs = self._lane(options), self._inputs(uploads, single)
-        lane.check_room()
+        request = _Request(self.version, options)
+        inputs = _inputs(uploads, request.version.predictor.manifest, single)
+        lane = self._lane_with_room(request)
         lane.admitted += (size := min(len(inputs), lane.batcher.max_size))
         try:
             if len(inputs) == 1:
-                return [await self._answer(lane, inputs[0], options, patient=False)]
-            results = []
-            for start in range(0, len(inputs), size):
-                part = inputs[start : start + size]
-                results += await asyncio.gather(
-                    *(self._answer(lane, frames, options, patient=True) for frames in part)
-                )
-            return results
+                results = [await self._answer(lane, request, inputs[0], patient=False)]
+            else:
+                results = []
+                for start in range(0, len(inputs), size):
+                    part = inputs[start : start + size]
+                    results += await asyncio.gather(
+                        *(self._answer(lane, request, frames, patient=True) for frames in part)
+                    )
         finally:
             lane.admitted -= size
+        if self._review:
+            for files, result in zip(inputs, results, strict=True):
+                if not isinstance(result, DemurError):
+                    self._review.offer(files, result, request_id)
+        return results
 
-    def _inputs(self, uploads: list[bytes], single: bool) -> list[list[bytes]]:
-        """The files for each answer."""
-        manifest, count = self.predictor.manifest, len(uploads)
-        frames = manifest.input.frames
-        if single and frames == 1 and count > 1:
-            raise UnprocessableError(
-                f"This route takes one file, not {count}: use …/predict/batch.", "several_files"
-            )
-        if count % frames or (single and count != frames):
-            raise wrong_frame_count(frames, count)
-        if manifest.regression and count // frames > (
-            most := max(1, _MAX_VALUES // manifest.output_size)
-        ):
-            raise TooLargeError(
-                f"This model's outputs are large, so a request may ask for {most:,}: split it.",
-                "too_many_files",
-            )
-        return [uploads[start : start + frames] for start in range(0, count, frames)]
-
-    def _lane(self, options: Options) -> _Lane:
-        return self._costly if self.predictor.is_costly(options) else self._usual
+    def _lane_with_room(self, request: _Request) -> _Lane:
+        predictor = request.version.predictor
+        check_options(request.options, predictor.manifest)
+        lane = self._costly if predictor.is_costly(request.options) else self._usual
+        lane.check_room()
+        return lane
 
     async def _answer(
-        self, lane: _Lane, uploads: list[bytes], options: Options, patient: bool
+        self, lane: _Lane, request: _Request, uploads: list[bytes], patient: bool
     ) -> Result:
-        received, frames, preprocessing = perf_counter(), [], self.predictor.manifest.input
+        received, frames = perf_counter(), []
+        preprocessing = request.version.predictor.manifest.input
         try:
             for upload in uploads:
                 frame = await self._decoders.small(upload, preprocessing)
@@ -136,21 +153,41 @@ class Pipeline:
             raise
         except DemurError as error:
             return error.detached()
-        return await lane.batcher.submit(options, _Job(stacked(frames), received, perf_counter()))
+        return await lane.batcher.submit(request, _Job(stacked(frames), received, perf_counter()))
 
     def _report_depth(self) -> None:
-        self._metrics.queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)
+        self._queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)
 
-    def _run(self, options: Options, jobs: list[_Job]) -> list[Result]:
-        started = perf_counter()
-        results = self.predictor.predict_pixels([job.pixels for job in jobs], options)
-        finished, predictions = perf_counter(), []
-        for job, result in zip(jobs, results, strict=True):
-            if not isinstance(result, DemurError):
-                latency = result["latency_ms"]
-                latency["decode"] = milliseconds(job.decoded - job.received)
-                latency["queue"] = milliseconds(started - job.decoded)
-                latency["total"] = milliseconds(finished - job.received)
-                predictions.append(result)
-        self._metrics.record(predictions)
-        return results
+
+def _inputs(uploads: list[bytes], manifest: Manifest, single: bool) -> list[list[bytes]]:
+    """The files for each answer."""
+    frames, count = manifest.input.frames, len(uploads)
+    if single and frames == 1 and count > 1:
+        raise UnprocessableError(
+            f"This route takes one file, not {count}: use …/predict/batch.", "several_files"
+        )
+    if count % frames or (single and count != frames):
+        raise wrong_frame_count(frames, count)
+    if manifest.regression and count // frames > (
+        most := max(1, _MAX_VALUES // manifest.output_size)
+    ):
+        raise TooLargeError(
+            f"This model's outputs are large, so a request may ask for {most:,}: split it.",
+            "too_many_files",
+        )
+    return [uploads[start : start + frames] for start in range(0, count, frames)]
+
+
+def _run(request: _Request, jobs: list[_Job]) -> list[Result]:
+    (predictor, metrics), started = request.version, perf_counter()
+    results = predictor.predict_pixels([job.pixels for job in jobs], request.options)
+    finished, answers = perf_counter(), []
+    for job, result in zip(jobs, results, strict=True):
+        if not isinstance(result, DemurError):
+            latency = result["latency_ms"]
+            latency["decode"] = milliseconds(job.decoded - job.received)
+            latency["queue"] = milliseconds(started - job.decoded)
+            latency["total"] = milliseconds(finished - job.received)
+            answers.append(result)
+    metrics.record(answers)
+    return results

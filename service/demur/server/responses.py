@@ -54,5 +54,6 @@ def error_response(request: Request, error: Exception) -> Response:
             message = f"{error.detail}: {request.method} {request.scope['path']}. See /docs."
             unrouted = DemurError(message, error.detail.lower().replace(" ", "_"))
             return json_response(failure(unrouted), error.status_code, dict(error.headers or {}))
-    log.error("A request failed unexpectedly.", exc_info=error)
+    fields = {"request_id": request.scope["request_id"]}
+    log.error("Request %s failed.", fields["request_id"], exc_info=error, extra={"fields": fields})
     return json_response(failure(DemurError("The server failed: see its log.", "internal")), 500)

@@ -30,7 +30,7 @@ log = logging.getLogger("demur")
 
 def serve(path: str | os.PathLike[str] | None = None, **options: Any) -> None:
     """Serve a bundle or a folder of bundles until SIGTERM or SIGINT. `Settings` has the options."""
-    settings = Settings(None if path is None else os.fspath(path), **options)
+    settings = Settings.parse({"path": path, **options})
     listening.allow_many_connections()
     listener = listening.bind(settings.host, settings.port)
     with listener, tempfile.TemporaryDirectory(prefix="demur-") as metrics:
@@ -109,15 +109,11 @@ class _Supervisor:
         log.warning("Worker %d stopped; starting another.", slot)
 
     def _admit(self, worker: Child, models: list[str]) -> None:
-        if all(other.models != models for other in self._workers):
+        if not any(other.models for other in self._workers):
             for model in models:
                 log.info("Model %s", model)
         worker.models = models
-        # The bundles on disk have changed. One address must not give two versions' answers.
-        for other in self._workers:
-            if other.models not in (None, models):
-                other.send(signal.SIGINT)
-        ready = sum(other.models == models for other in self._workers)
+        ready = sum(bool(other.models) for other in self._workers)
         if not self._dealer and ready == self._settings.workers:
             self._open()
 

@@ -7,13 +7,12 @@ from multipart import parse_options_header
 
 from demur.errors import DemurError, TooLargeError
 from demur.images.decoding import Encoded, format_of
-from demur.server.documents import MAX_JSON_BYTES, data_urls, is_json
+from demur.server.documents import INLINE_JSON_BYTES, MAX_JSON_BYTES, data_urls, is_json
 from demur.server.exchange import Exchange, body_too_large
 from demur.server.forms import FIELD, Form
 
 _TELLING_BYTES = 128  # More than a line that holds a boundary.
 _HEADER_BYTES = 128 * 1024
-_INLINE_JSON_BYTES = 256 * 1024
 
 
 async def read_files(exchange: Exchange, single: bool) -> list[bytes]:
@@ -21,7 +20,7 @@ async def read_files(exchange: Exchange, single: bool) -> list[bytes]:
     await exchange.read(upload.feed)
     files = upload.finish()
     if upload.is_json:
-        inline = len(files[0]) <= _INLINE_JSON_BYTES
+        inline = len(files[0]) <= INLINE_JSON_BYTES
         files = data_urls(files[0]) if inline else await asyncio.to_thread(data_urls, files[0])
     return files
 

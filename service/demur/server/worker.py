@@ -15,11 +15,9 @@ from typing import cast
 import torch
 import uvicorn
 
-from demur.bundle import find_bundles, read_bundle
 from demur.errors import DemurError
 from demur.hardware import usable_cores
 from demur.logs import log_to_stderr
-from demur.predictor import Predictor
 from demur.server.app import Service
 from demur.server.children import HEARTBEAT, SETTINGS_VARIABLE
 from demur.server.connection import IDLE_SECONDS, Connection
@@ -98,21 +96,20 @@ class _Server(uvicorn.Server):
 
 
 def work(settings: Settings, slot: int, channel: socket.socket) -> None:
-    log_to_stderr()
+    log_to_stderr(settings.log_format)
     keep_values_in_slot(slot)
     threads = max(1, usable_cores() // settings.workers)
     # The sampling is too small to share out, and torch's idle threads spin.
     torch.set_num_threads(1)
     try:
-        bundles = map(read_bundle, find_bundles(settings.path))
-        predictors = [Predictor(bundle, settings.device, threads) for bundle in bundles]
-        service = Service(predictors, settings, threads)
+        service = Service(settings, threads)
     except DemurError as error:
         channel.sendall(json.dumps({"error": str(error)}).encode() + b"\n")
         return
     # Otherwise every full collection walks all that torch imported, for tens of milliseconds.
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)  # Or a long queue would be walked again and again.
+    predictors = [pipeline.version.predictor for pipeline in service.catalogue.pipelines.values()]
     models = [f"{p.name} {p.manifest.version}: {p.hardware}" for p in predictors]
     channel.sendall(json.dumps({"models": models}).encode() + b"\n")
     _Server(service, channel, settings.drain_seconds).run()

@@ -1,0 +1,38 @@
+# Any image with Python 3.11 or later and its venv module will do.
+ARG BASE_IMAGE=python:3.12-slim
+# cpu or cuda
+ARG VARIANT=cpu
+
+FROM ${BASE_IMAGE} AS venv
+ENV PATH=/opt/demur/bin:$PATH
+RUN python3 -m venv /opt/demur
+
+# PyPI's torch brings gigabytes of CUDA libraries. pip prefers this index's "+cpu" build.
+FROM venv AS torch-cpu
+RUN pip install --no-cache-dir --extra-index-url https://download.pytorch.org/whl/cpu torch==2.13.0 \
+    && python -c "import torch; assert not torch.version.cuda"
+
+FROM venv AS torch-cuda
+RUN pip install --no-cache-dir torch==2.13.0
+
+# hadolint ignore=DL3006
+FROM torch-${VARIANT} AS build
+ARG VARIANT
+COPY . /source
+# hadolint ignore=DL3013
+RUN pip install --no-cache-dir /source \
+    && if [ "$VARIANT" = cuda ]; then \
+        pip uninstall -y onnxruntime && pip install --no-cache-dir onnxruntime-gpu; \
+    fi
+
+FROM ${BASE_IMAGE}
+COPY --from=build /opt/demur /opt/demur
+ENV PATH=/opt/demur/bin:$PATH DEMUR_HOST=0.0.0.0 DEMUR_PORT=8000 DEMUR_LOG_FORMAT=json
+USER 10001:10001
+# The workers share their metrics here. Nothing else is written.
+VOLUME /tmp
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=120s \
+    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', os.environ['DEMUR_PORT']); c.request('GET', '/readyz'); exit(c.getresponse().status != 200)"]
+ENTRYPOINT ["demur"]
+CMD ["serve"]

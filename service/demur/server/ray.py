@@ -1,0 +1,34 @@
+"""The same app under Ray Serve: `serve run demur.server.ray:application path=MODELS replicas=2`."""
+
+from typing import Any
+
+import torch
+from ray import serve
+from starlette.types import ASGIApp
+
+from demur.server.app import Service
+from demur.server.settings import Settings, environment_keys
+
+# Ray's own limit of five would leave nothing to batch. demur bounds its queue itself.
+_REQUESTS_A_REPLICA = 1024
+
+
+def application(arguments: dict[str, Any]) -> Any:
+    """`arguments` are `replicas`, each one's `cpus` and `gpus`, and the fields of `Settings`."""
+    options = dict(arguments)
+    replicas, threads = int(options.pop("replicas", 1)), int(options.pop("cpus", 1))
+    resources = {"num_cpus": threads, "num_gpus": float(options.pop("gpus", 0))}
+    settings = Settings.parse({"api_keys": environment_keys()} | options)
+
+    def build() -> ASGIApp:
+        torch.set_num_threads(1)
+        return Service(settings, threads)
+
+    deployment = serve.deployment(
+        serve.ingress(build)(),
+        name="demur",
+        num_replicas=replicas,
+        max_ongoing_requests=_REQUESTS_A_REPLICA,
+        ray_actor_options=resources,
+    )
+    return deployment.bind()

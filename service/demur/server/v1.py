@@ -1,0 +1,81 @@
+"""demur's own routes."""
+
+from functools import lru_cache
+from urllib.parse import parse_qsl
+
+from fastapi import Request, Response
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from demur.errors import DemurError, UnprocessableError
+from demur.manifest import Manifest
+from demur.schema import Options, failure
+from demur.server.catalogue import Catalogue
+from demur.server.exchange import Exchange
+from demur.server.intake import Intake
+from demur.server.pipeline import Result
+from demur.server.responses import error_response, json_response, npz_response
+from demur.server.uploads import read_files
+
+
+class Model(Manifest):
+    """A bundle in service: its manifest, and where it runs."""
+
+    name: str
+    hardware: str = Field(description="What runs the network and the sampling.")
+
+
+class Models(TypedDict):
+    models: list[Model]
+
+
+class V1:
+    def __init__(self, catalogue: Catalogue, intake: Intake) -> None:
+        self._catalogue, self._intake = catalogue, intake
+
+    async def predict(self, request: Request) -> Response:
+        """Send the file as the raw body, as the multipart field `file`, or as base64 in JSON. A
+        model of two frames takes two fields."""
+        options, as_npz = _options(request.scope["query_string"])
+        (result,) = await self._results(request, options, single=True)
+        if isinstance(result, DemurError):
+            return error_response(request, result)
+        return npz_response(result) if as_npz else json_response(result)
+
+    async def predict_batch(self, request: Request) -> Response:
+        """Send each image as a multipart field `file`, or a list of base64 in JSON. One that fails
+        does not fail the rest."""
+        options, as_npz = _options(request.scope["query_string"])
+        if as_npz:
+            raise UnprocessableError(
+                "format=npz gives one answer: use …/predict.", "invalid_option"
+            )
+        results = await self._results(request, options, single=False)
+        return json_response(
+            {"results": [failure(r) if isinstance(r, DemurError) else r for r in results]}
+        )
+
+    async def list_models(self) -> Models:
+        """Every model in service."""
+        return {"models": [await self.describe_model(name) for name in self._catalogue.pipelines]}
+
+    async def describe_model(self, name: str) -> Model:
+        """A model's labels, input, thresholds and measured quality."""
+        predictor = self._catalogue[name].version.predictor
+        return Model(name=name, hardware=predictor.hardware, **dict(predictor.manifest))
+
+    async def _results(self, request: Request, options: Options, single: bool) -> list[Result]:
+        pipeline = self._catalogue[request.path_params.get("name")]
+        pipeline.check(options)
+        with Exchange(request, self._intake) as exchange:
+            files = await read_files(exchange, single)
+            return await pipeline.predict(files, options, single, request.scope["request_id"])
+
+
+@lru_cache(maxsize=256)
+def _options(query: bytes) -> tuple[Options, bool]:
+    """And whether the answer is wanted as an .npz file."""
+    values = dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
+    if (form := values.pop("format", "json")) not in ("json", "npz"):
+        raise UnprocessableError(f"format is json or npz, not {form!r}.", "invalid_option")
+    return Options.parse(values), form == "npz"

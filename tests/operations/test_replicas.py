@@ -1,0 +1,90 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import httpx
+
+from demur.bundle import artifacts_folder
+from tests.operations.programs import DOCKER, answers, started
+from tests.serving import Server, free_port, under_load, wait_until
+
+SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
+
+
+def test_a_rolling_restart_behind_nginx_fails_no_request(tmp_path):
+    front, *backs = ports = [free_port() for _ in range(3)]
+    site = (DOCKER / "nginx.conf").read_text()
+    for usual, port in enumerate(ports, 8000):
+        site = site.replace(f"127.0.0.1:{usual}", f"127.0.0.1:{port}")
+    folders = "".join(
+        f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    main = f"daemon off; pid pid; events {{}} http {{ access_log off; {folders} {site} }}"
+    (tmp_path / "nginx.conf").write_text(main)
+    nginx, url = (
+        ["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"],
+        f"http://127.0.0.1:{front}",
+    )
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(Server("--port", port)) for port in backs]
+        stack.enter_context(started(nginx, f"{url}/readyz"))
+        with under_load(f"{url}/v1/predict", SEVEN, clients=8) as replies:
+            for old, port in zip(replicas, backs, strict=True):
+                wait_until(lambda s=old: s.metric("demur_predictions_total") > 100)
+                old.process.terminate()
+                assert old.process.wait(40) == 0
+                new = stack.enter_context(Server("--port", port))
+                wait_until(lambda s=new: s.metric("demur_predictions_total") > 100)
+    assert {reply["class"] for reply in replies} == {"7"}
+
+
+ON_THIS_MACHINE_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+CLUSTER = """
+import sys, ray
+from ray import serve
+from demur.server.ray import application
+
+ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, _node_ip_address="127.0.0.1",
+         object_store_memory=10**8, log_to_driver=False)
+serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
+serve.run(application({"replicas": "2"}))
+for _ in sys.stdin:
+    (details,) = serve.context._get_global_client().get_serve_details()["applications"].values()
+    replicas = details["deployments"]["demur"]["replicas"]
+    print(*(replica["pid"] for replica in replicas if replica["state"] == "RUNNING"), flush=True)
+serve.shutdown()
+"""
+
+
+def test_two_ray_replicas_serve_and_one_can_be_killed():
+    port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    url, patient = f"http://127.0.0.1:{port}", {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
+    quiet = os.environ | ON_THIS_MACHINE_ONLY | patient
+    with subprocess.Popen(
+        [sys.executable, "-c", CLUSTER, str(port)], env=quiet, **pipes
+    ) as cluster:
+
+        def replicas():
+            print(file=cluster.stdin, flush=True)
+            return set(map(int, cluster.stdout.readline().split()))
+
+        def serving():
+            """The replicas that have made predictions, each known by when its series began."""
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+                for _ in range(30):
+                    assert http.post("/v1/predict", content=SEVEN).json()["class"] == "7"
+                pages = [http.get("/metrics").text for _ in range(30)]
+            busy = [page for page in pages if not re.search(r"demur_batch_size_sum\S* 0.0", page)]
+            return {re.search(r"demur_batch_size_created\S* (\S+)", page)[1] for page in busy}
+
+        victim, survivor = replicas()
+        assert answers(f"{url}/v2/health/ready")
+        before = serving()
+        assert len(before) == 2
+        os.kill(victim, signal.SIGKILL)
+        assert len(serving() & before) == 1
+        wait_until(lambda: len(now := replicas()) == 2 and victim not in now, 120)
+        assert survivor in replicas()
