@@ -78,7 +78,7 @@ def test_two_ray_replicas_serve_and_one_can_be_killed():
                     assert http.post("/v1/predict", content=SEVEN).json()["class"] == "7"
                 pages = [http.get("/metrics").text for _ in range(30)]
             busy = [page for page in pages if not re.search(r"demur_batch_size_sum\S* 0.0", page)]
-            return {re.search(r"demur_batch_size_created\S* (\S+)", page)[1] for page in busy}
+            return {re.search(r"demur_batch_size_created{\S* (\S+)", page)[1] for page in busy}
 
         victim, survivor = replicas()
         assert answers(f"{url}/v2/health/ready")
