@@ -1,23 +1,18 @@
 # Any image with Python 3.11 or later and its venv module will do.
 ARG BASE_IMAGE=python:3.12-slim
+
+FROM ${BASE_IMAGE} AS build
 # cpu or cuda
 ARG VARIANT=cpu
-
-FROM ${BASE_IMAGE} AS venv
 ENV PATH=/opt/demur/bin:$PATH
-RUN python3 -m venv /opt/demur
-
-# PyPI's torch brings gigabytes of CUDA libraries. pip prefers this index's "+cpu" build.
-FROM venv AS torch-cpu
-RUN pip install --no-cache-dir --extra-index-url https://download.pytorch.org/whl/cpu torch==2.13.0 \
-    && python -c "import torch; assert not torch.version.cuda"
-
-FROM venv AS torch-cuda
-RUN pip install --no-cache-dir torch==2.13.0
-
-# hadolint ignore=DL3006
-FROM torch-${VARIANT} AS build
-ARG VARIANT
+# PyPI's torch brings gigabytes of CUDA libraries. pip prefers the other index's "+cpu" build.
+RUN python3 -m venv /opt/demur \
+    && if [ "$VARIANT" = cuda ]; then \
+        pip install --no-cache-dir torch==2.13.0; \
+    else \
+        pip install --no-cache-dir --extra-index-url https://download.pytorch.org/whl/cpu torch==2.13.0 \
+        && python -c "import torch; assert not torch.version.cuda"; \
+    fi
 COPY . /source
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir /source \
