@@ -7,17 +7,17 @@ ARG VARIANT=cpu
 ENV PATH=/opt/demur/bin:$PATH
 # PyPI's torch brings gigabytes of CUDA libraries. pip prefers the other index's "+cpu" build.
 RUN python3 -m venv /opt/demur \
-    && if [ "$VARIANT" = cuda ]; then \
-        pip install --no-cache-dir torch==2.13.0; \
-    else \
-        pip install --no-cache-dir --extra-index-url https://download.pytorch.org/whl/cpu torch==2.13.0 \
-        && python -c "import torch; assert not torch.version.cuda"; \
+    && if [ "$VARIANT" = cpu ]; then \
+        pip install --no-cache-dir --no-deps \
+            --extra-index-url https://download.pytorch.org/whl/cpu torch==2.13.0; \
     fi
 COPY . /source
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir /source \
     && if [ "$VARIANT" = cuda ]; then \
         pip uninstall -y onnxruntime && pip install --no-cache-dir onnxruntime-gpu; \
+    else \
+        python -c "import torch; assert not torch.version.cuda"; \
     fi
 
 FROM ${BASE_IMAGE}

@@ -8,7 +8,7 @@ serve: $(INSTALLED)
 	$(BIN)/demur serve
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-operations: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[operations]'

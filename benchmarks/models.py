@@ -122,7 +122,7 @@ def main() -> None:
             if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
                 sys.exit(result.stderr)
             with running(["demur", "serve", str(bundle)], {}) as url:
-                answers = demur.predict_remotely(url, [photo.source for photo in photos])
+                answers = demur.Client(url).predict_many([photo.source for photo in photos])
                 served = [answer["class_index"] for answer in answers]
             with torch.inference_mode():
                 parts = (photos[start : start + 10] for start in range(0, len(photos), 10))

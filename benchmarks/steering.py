@@ -18,8 +18,8 @@ def halves(count: int) -> list[tuple[torch.Tensor, ...]]:
 
 
 def coverage(calibration: Run, test: Run) -> float:
-    scores = sorted_scores(calibration.errors, calibration.total + calibration.residual)
-    reach = scores[conformal_rank(0.9, len(scores))] * (test.total + test.residual).sqrt()
+    scores = sorted_scores(calibration.errors, calibration.calibrated)
+    reach = scores[conformal_rank(0.9, len(scores))] * test.calibrated.sqrt()
     return (test.errors.abs() <= reach).float().mean().item()
 
 

@@ -14,10 +14,10 @@ from demur.images.measured import target_of
 from demur.predictor import Predictor
 from demur.schema import Options
 from demur.uncertainty.intervals import (
-    fit_residual,
+    fit_weights,
     gaussian_nll,
-    residual_terms,
-    residual_variance,
+    variance_terms,
+    weighted,
 )
 
 
@@ -27,7 +27,7 @@ class Run(NamedTuple):
     truth: Tensor
     mean: Tensor
     total: Tensor
-    residual: Tensor
+    calibrated: Tensor
     reach: Tensor
 
     @property
@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
     @property
     def terms(self) -> Tensor:
-        return residual_terms(self.total, self.mean)[:2]
+        return variance_terms(self.total, self.mean)[:2]
 
     def rows(self, which: Tensor) -> "Run":
         return Run(*(part[which] for part in self))
@@ -60,11 +60,15 @@ class Variants:
         def run(predictor: Predictor, noise_std: float) -> Run:
             answers = predictor.predict_pixels(noisy.astype(np.uint8), Options(noise_std=noise_std))
             columns = [
-                (a["mean"], *map(a["variance"].get, ("total", "residual")), a["interval"]["upper"])
+                (
+                    a["mean"],
+                    *map(a["variance"].get, ("total", "calibrated")),
+                    a["interval"]["upper"],
+                )
                 for a in answers
             ]
-            mean, total, residual, upper = np.array(columns).swapaxes(0, 1)
-            parts = truth, mean, total, residual, upper - mean
+            mean, total, calibrated, upper = np.array(columns).swapaxes(0, 1)
+            parts = truth, mean, total, calibrated, upper - mean
             return Run(*(torch.tensor(x).view(*x.shape[:2], -1) for x in parts))
 
         plain = run(self._undropped, 0)
@@ -82,10 +86,10 @@ def likelihoods(calibration: dict[str, Run], test: dict[str, Run]) -> dict[str, 
     for name, run in test.items():
         known = calibration[name]
         # Of a variance of zero, this leaves the constant alone.
-        weights = fit_residual(known.errors, known.total, known.terms)
-        losses[name] = run.nll(run.total + residual_variance(weights, run.terms))
+        weights = fit_weights(known.errors, known.terms)
+        losses[name] = run.nll(weighted(weights, run.terms))
     both = test["both"]
     return losses | {
-        "as served": both.nll(both.total + both.residual),
+        "as served": both.nll(both.calibrated),
         "total only": both.nll(both.total),
     }

@@ -44,8 +44,8 @@ groups:
           summary: "The bundle on disk for {{ $labels.model }} cannot be served"
 
       # For the two least familiar bands: the images seen, and the most that calibration allows.
-      # Each replica is judged by its own version. The short window sees a sudden change in heavy
-      # traffic, and the long one gathers enough images in light traffic.
+      # Each replica brings its own allowance, also after it has gone. The short window sees a
+      # sudden change in heavy traffic, and the long one gathers enough images in light traffic.
       - record: demur:unusual_images
         labels: {window: 5m}
         expr: sum by (model, up_to) (increase(demur_familiarity_total{up_to=~"0.01|0.1"}[5m]))
@@ -53,7 +53,7 @@ groups:
         labels: {window: 5m}
         expr: |
           sum by (model, up_to) (
-            demur_familiarity_allowed * ignoring (up_to) group_left
+            last_over_time(demur_familiarity_allowed[5m]) * ignoring (up_to) group_left
               sum without (up_to) (increase(demur_familiarity_total[5m])))
       - record: demur:unusual_images
         labels: {window: 6h}
@@ -62,7 +62,7 @@ groups:
         labels: {window: 6h}
         expr: |
           sum by (model, up_to) (
-            demur_familiarity_allowed * ignoring (up_to) group_left
+            last_over_time(demur_familiarity_allowed[6h]) * ignoring (up_to) group_left
               sum without (up_to) (increase(demur_familiarity_total[6h])))
 
       # Four standard deviations and ten images allow for chance in the traffic itself.

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from demur.bundle import read_bundle as read_bundle
-    from demur.client import predict_remotely as predict_remotely
+    from demur.client import AsyncClient as AsyncClient
+    from demur.client import Client as Client
     from demur.errors import DemurError as DemurError
     from demur.evaluation.evaluate import evaluate_bundle as evaluate_bundle
     from demur.export.pipeline import export_bundle as export_bundle
     from demur.export.recalibration import calibrate_bundle as calibrate_bundle
     from demur.export.updating import update_bundle as update_bundle
+    from demur.fusion import fuse as fuse
     from demur.predictor import load as load
     from demur.server.supervisor import serve as serve
     from demur.summary import describe as describe
@@ -18,13 +20,15 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, because torch takes seconds to load.
 _HOMES = {
+    "AsyncClient": "client",
+    "Client": "client",
     "DemurError": "errors",
     "calibrate_bundle": "export.recalibration",
     "describe": "summary",
     "evaluate_bundle": "evaluation.evaluate",
     "export_bundle": "export.pipeline",
+    "fuse": "fusion",
     "load": "predictor",
-    "predict_remotely": "client",
     "read_bundle": "bundle",
     "serve": "server.supervisor",
     "update_bundle": "export.updating",

@@ -42,7 +42,7 @@ def predictions(
         if variances:
             own = {name: values[row].tolist() for name, values in variances.items()}
             prediction["variance"] = cast(Variance, own)
-        yield prediction if sound else _not_finite()
+        yield prediction if sound else not_finite()
 
 
 def estimates(
@@ -50,7 +50,7 @@ def estimates(
 ) -> Iterator[Estimate | DemurError]:
     for row, unfamiliar in enumerate(batch.unfamiliar.tolist()):
         if not (np.isfinite(batch.strangeness[row]) and np.isfinite(batch.upper[row]).all()):
-            yield _not_finite()
+            yield not_finite()
             continue
         yield {
             "outputs": list(names),
@@ -69,5 +69,5 @@ def estimates(
         }
 
 
-def _not_finite() -> DemurError:
+def not_finite() -> DemurError:
     return UnprocessableError("The network's output for this image is not a number.", "not_finite")

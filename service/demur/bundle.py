@@ -107,6 +107,10 @@ def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]
     return sealed
 
 
+def read_report(folder: Path) -> bytes:
+    return _read(current(folder), REPORT)
+
+
 def check_destination(folder: Path) -> None:
     """Writing replaces the whole folder, so it must hold nothing but an older bundle."""
     if any(path.is_file() for path in (folder, *folder.parents)):

@@ -57,16 +57,20 @@ class Classifier:
     def __init__(self, manifest: Manifest, arrays: Arrays, device: torch.device) -> None:
         posteriors = load_posteriors(manifest.fitting, arrays, device)
         self.manifest = manifest
-        self._published, self.posterior = posteriors[0], posteriors[-1]
+        self.published, self.posterior = posteriors[0], posteriors[-1]
         self.weights = self.posterior.weights[0]
         self._novelty = from_arrays(Novelty, "novelty", arrays, device)
         self._reference = arrays["reference"]
+        self.true_probabilities = arrays.get("true_probabilities", np.empty(0))
+        """Of the calibration images' own classes, descending."""
         self._correction = optional(Correction, "correction", arrays, device)
 
     @torch.inference_mode()
     def judge(self, outputs: Outputs, options: Options) -> Verdicts:
         images, votes = activations(outputs, self.weights), options.method == "votes"
-        shares = (vote_shares if votes else mean_softmax)(*self._logit_gaussian(images, options))
+        shares = (vote_shares if votes else mean_softmax)(
+            *self.logit_gaussian(images, options), self.noise(options.samples)
+        )
         return self._verdicts(images, shares, options)
 
     @torch.inference_mode()
@@ -91,9 +95,7 @@ class Classifier:
         sampling, temperature = self.manifest.sampling, self.manifest.dropout.temperature
         _, passes, classes = logits.shape
         each = -(-(options.samples or sampling.samples) // passes)
-        noise = _noise(classes, each * passes, sampling.seed, logits.device).view(
-            classes, passes, -1
-        )
+        noise = self.noise(each * passes).view(classes, passes, each)
         pmfs = [
             (means.T[..., None] + std[:, None, None] * noise).softmax(0).mean((1, 2))
             for means, std in zip(logits / temperature, variance.sqrt() / temperature, strict=True)
@@ -115,24 +117,24 @@ class Classifier:
     @torch.inference_mode()
     def softmax_samples(self, outputs: Outputs, options: Options) -> NDArray[np.float32]:
         """[B, M, K]: the ensemble behind the PMF."""
-        gaussian = self._logit_gaussian(activations(outputs, self.weights), options)
-        return sample_logits(*gaussian).softmax(1).cpu().numpy()
+        gaussian = self.logit_gaussian(activations(outputs, self.weights), options)
+        return sample_logits(*gaussian, self.noise(options.samples)).softmax(1).cpu().numpy()
 
-    def _logit_gaussian(self, images: Activations, options: Options) -> tuple[Tensor, ...]:
-        """The logits' mean, a root of their covariance, and the noise to sample them with."""
+    def noise(self, samples: int | None = None) -> Tensor:
         sampling = self.manifest.sampling
-        samples = options.samples or sampling.samples
-        noise = _noise(len(self.weights), samples, sampling.seed, self.weights.device)
+        return _noise(
+            len(self.weights), samples or sampling.samples, sampling.seed, self.weights.device
+        )
+
+    def logit_gaussian(self, images: Activations, options: Options) -> tuple[Tensor, Tensor]:
+        """The mean of the logits as they are sampled, and a root of their covariance."""
         if options.method == "votes":
-            projected = self._published.project(images)
-            return (
-                images.logits,
-                self._published.logit_root(projected, PAPER_PRIOR_PRECISION),
-                noise,
-            )
+            projected = self.published.project(images)
+            return images.logits, self.published.logit_root(projected, PAPER_PRIOR_PRECISION)
+        sampling = self.manifest.sampling
         root = self.posterior.logit_root(self.posterior.project(images), sampling.prior_precision)
         spread = sampling.scale**0.5 / sampling.temperature
-        return images.logits / sampling.temperature, root * spread, noise
+        return images.logits / sampling.temperature, root * spread
 
 
 @lru_cache(maxsize=16)

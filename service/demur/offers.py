@@ -8,17 +8,18 @@ from demur.uncertainty.intervals import conformal_rank
 MAX_DRAWS = 10_000_000
 """The most classes × samples, or outputs × passes, that one image may ask for."""
 DEFAULT_NOISE_STD = 0.01
-_ADF = frozenset({"noise_std", "corrected", "passes"})
+_ADF = frozenset({"noise_std", "corrected"})
 _USED_BY = {
     "classification": {
-        "calibrated": {"gamma", "samples"},
-        "votes": {"gamma", "samples"},
+        "calibrated": {"gamma", "samples", "logits", "spread", "coverage"},
+        "votes": {"gamma", "samples", "logits", "spread"},
         "dropout": {"gamma", "passes"},
-        "adf": {"gamma", "samples", *_ADF},
+        "adf": {"gamma", "samples", "passes", *_ADF},
     },
+    # The intervals were calibrated on the bundle's own passes, and hold for no others.
     "regression": {
         "calibrated": {"coverage", *_ADF},
-        "dropout": {"coverage", "passes"},
+        "dropout": {"coverage"},
         "adf": {"coverage", *_ADF},
     },
 }
@@ -52,8 +53,10 @@ def _fault(options: Options, manifest: Manifest) -> str | None:
     for name, count in {"samples": options.samples, "passes": options.passes}.items():
         if (count or 0) > most:
             return f"With {manifest.output_size:,} outputs, {name} can be at most {most:,}."
-    if options.coverage and manifest.regression:
-        images = manifest.regression.images
+    if options.coverage:
+        images = manifest.calibration_images
+        if manifest.calibration and manifest.calibration.labelled < images:
+            return "Prediction sets need a bundle whose calibration images all had labels."
         if conformal_rank(options.coverage, images) >= images:
             highest = int(1e4 * images / (images + 1)) / 1e4
             return f"With {images:,} calibration images, coverage can be at most {highest}."

@@ -35,6 +35,7 @@ class Passes:
         self._graph, self._additions = bundle.graph, bundle.additions
         self._device, self._threads = device, threads
         self._correction = optional(Correction, "correction", bundle.arrays, device)
+        self._centred = bundle.manifest.task == "regression"
         self._rows = max(1, _VALUES_A_RUN // self.settings.largest)
 
     @property
@@ -56,6 +57,8 @@ class Passes:
         settings = self.settings
         rate = settings.rate if rate is None else rate
         masks = dropout_masks(passes or settings.passes, settings.channels, rate, settings.seed)
+        if self._centred:  # Or the masks' own mean would bias every answer in the same way.
+            masks = masks / masks.mean(0).clip(min=1e-6)
         shares = np.array_split(masks, -(-len(masks) // max(1, _MOST_VALUES // settings.largest)))
         size, ends = max(1, self._rows // len(masks)), 2 if noise_std else 1
         columns = []

@@ -11,6 +11,7 @@ import torch
 from demur import answers
 from demur.bundle import Bundle, Location, read_bundle
 from demur.classifier import Classifier
+from demur.details import add_details
 from demur.errors import DemurError, ModelError
 from demur.graph.runner import CUDA_PROVIDER, Runner, cuda_provider_installed
 from demur.images.preprocessing import Frames, Pixels
@@ -46,20 +47,20 @@ class Predictor:
         self.name = bundle.name
         self.manifest = manifest = bundle.manifest
         self.device = choose_device(device)
-        self._id: ModelId = {"name": bundle.name, "version": manifest.version}
+        self.identity: ModelId = {"name": bundle.name, "version": manifest.version}
         self._passes = Passes(bundle, self.device, threads) if manifest.dropout else None
         self.batch_size = self.costly_batch_size = batch_size(manifest.input)
         if self._passes:
             self.costly_batch_size = max(1, min(self.batch_size // 8, self._passes.batch_size))
-        self._head: Classifier | Regressor
+        self.head: Classifier | Regressor
         if self._passes and manifest.regression:
             self.batch_size = min(self.batch_size, self._passes.batch_size)
-            self._runner = self._passes.plain
-            self._head = Regressor(manifest, bundle.arrays, self.device)
+            self.runner = self._passes.plain
+            self.head = Regressor(manifest, bundle.arrays, self.device)
         else:
-            self._runner = Runner(bundle.graph, self.device.index, threads)
-            self._head = Classifier(manifest, bundle.arrays, self.device)
-        if self.device.type == "cuda" and self._runner.provider != CUDA_PROVIDER:
+            self.runner = Runner(bundle.graph, self.device.index, threads)
+            self.head = Classifier(manifest, bundle.arrays, self.device)
+        if self.device.type == "cuda" and self.runner.provider != CUDA_PROVIDER:
             if not cuda_provider_installed():
                 log.warning("The network runs on the CPU: install onnxruntime-gpu to move it.")
             elif device != "auto":
@@ -67,7 +68,7 @@ class Predictor:
 
     @property
     def hardware(self) -> str:
-        return f"features on {self._runner.provider}, uncertainty on {self.device}"
+        return f"features on {self.runner.provider}, uncertainty on {self.device}"
 
     def predict(self, image: Frames, **options: Any) -> Answer:
         """Answer for a path, a file's bytes, a Pillow image, a uint8 array, or a pair of frames."""
@@ -97,9 +98,9 @@ class Predictor:
     def is_costly(self, options: Options) -> bool:
         """Whether the options ask for more work than the default does."""
         if self.manifest.regression:
-            return bool(noise_std(options) or options.passes)
+            return noise_std(options) > 0
         many = (options.samples or 0) > self.manifest.sampling.samples
-        return many or options.method in ("dropout", "adf")
+        return many or options.spread or options.method in ("dropout", "adf")
 
     def warm_up(self) -> None:
         """The first run at a size allocates memory and picks kernels; no client should wait."""
@@ -119,31 +120,42 @@ class Predictor:
     ) -> list[Answer | DemurError]:
         """Answer one batch of preprocessed images, with options that have been checked."""
         try:
-            return list(self._answers(np.array(images), options))
+            return self._answers(np.array(images), options)
         except ModelError as error:
             if len(images) == 1:
                 return [error.detached()]
         # One image may be the cause, and must fail alone.
         return [self.predict_pixels([image], options)[0] for image in images]
 
-    def _answers(self, images: Pixels, options: Options) -> Iterator[Answer | DemurError]:
-        head, labels, noise = self._head, self.manifest.labels, noise_std(options)
+    def _answers(self, images: Pixels, options: Options) -> list[Answer | DemurError]:
+        head, labels, noise = self.head, self.manifest.labels, noise_std(options)
         start = perf_counter()
         if isinstance(head, Regressor):
             assert self._passes is not None
             spread, extracted = self._passes.spread(images, noise, options), perf_counter()
             batch = head.judge(*spread, noise, options)
-            return answers.estimates(batch, labels, self._id, _latency(start, extracted))
+            return list(
+                answers.estimates(batch, labels, self.identity, latency_since(start, extracted))
+            )
         if self._passes and options.method in ("dropout", "adf"):
             passed, extracted = self._passes.run(images, noise, options.passes), perf_counter()
             verdicts = head.judge_passes(passed, noise, options)
-        else:
-            outputs, extracted = self._runner.run(images), perf_counter()
-            verdicts = head.judge(outputs, options)
-        return answers.predictions(verdicts, labels, self._id, _latency(start, extracted))
+            return list(
+                answers.predictions(
+                    verdicts, labels, self.identity, latency_since(start, extracted)
+                )
+            )
+        outputs, extracted = self.runner.run(images), perf_counter()
+        verdicts = head.judge(outputs, options)
+        results: list[Answer | DemurError] = list(
+            answers.predictions(verdicts, labels, self.identity, latency_since(start, extracted))
+        )
+        if options.logits or options.coverage or options.spread:
+            add_details(results, head, outputs, options)
+        return results
 
 
-def _latency(start: float, extracted: float) -> Latency:
+def latency_since(start: float, extracted: float) -> Latency:
     end = perf_counter()
     return {
         "decode": 0.0,

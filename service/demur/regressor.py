@@ -15,7 +15,7 @@ from demur.packing import from_arrays, optional
 from demur.schema import Options
 from demur.uncertainty.activations import Activations
 from demur.uncertainty.covariance import KroneckerCovariance, with_bias
-from demur.uncertainty.intervals import conformal_rank, residual_terms, residual_variance
+from demur.uncertainty.intervals import conformal_rank, variance_terms, weighted
 from demur.uncertainty.novelty import Novelty, p_values
 from demur.uncertainty.variances import NOISE_LEVELS, Spread, at_noise
 
@@ -62,12 +62,13 @@ class Regressor:
     ) -> Estimates:
         images = clustered(outputs, self._clusters)
         weights = at_noise(self._residuals, noise_std, RESIDUAL_LEVELS)
-        residual = residual_variance(weights, residual_terms(spread.total, spread.mean))
+        terms = variance_terms(spread.total, spread.mean)
         variances = {
             "data": spread.data,
             "model": spread.model,
             "total": spread.total,
-            "residual": residual,
+            "residual": weighted(weights[::2], terms[::2]),
+            "calibrated": weighted(weights, terms),
         }
         if self._last_layer:
             projected = self._last_layer.project(with_bias(images.features))
@@ -75,7 +76,7 @@ class Regressor:
             variances["last_layer"] = self._last_layer.logit_covariance(projected, prior)
         coverage = options.coverage or self._settings.coverage
         score = self._scores[conformal_rank(coverage, len(self._scores)), :, None]
-        reach = score * (variances["total"] + residual).sqrt()
+        reach = score * variances["calibrated"].sqrt()
         strangeness = self._novelty.strangeness(images).cpu().numpy().astype(np.float64)
         familiarity = p_values(self._reference, strangeness)
         return Estimates(

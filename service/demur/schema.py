@@ -55,8 +55,11 @@ class Options(BaseModel):
         default=None,
         gt=0,
         lt=1,
-        description="For regression, how often the interval holds the truth; 0.9 unless given.",
+        description="How often the truth is to lie in a classifier's `prediction_set`, which this "
+        "adds, or in a regression's interval.",
     )
+    logits: bool = Field(default=False, description="Adds the Gaussian over the logits.")
+    spread: bool = Field(default=False, description="Adds each of the top classes' `spread`.")
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -106,7 +109,22 @@ Reasons = Annotated[
 Familiarity = Annotated[
     float, Field(description="The share of familiar images that look at least this strange.")
 ]
-Candidate = TypedDict("Candidate", {"class": str, "probability": float})
+Spread = Annotated[list[float], Field(description="The 5th and 95th percentiles of the samples.")]
+Candidate = TypedDict(
+    "Candidate", {"class": str, "probability": float, "spread": NotRequired[Spread]}
+)
+View = TypedDict(
+    "View", {"model": str, "class": str, "confidence": float, "familiarity": float, "used": bool}
+)
+
+
+class Logits(TypedDict):
+    """The posterior, with no fitted scale or temperature. Of many classes, the leading 64."""
+
+    classes: list[str]
+    mean: list[float]
+    covariance: list[list[float]]
+
 
 Prediction = TypedDict(
     "Prediction",
@@ -121,10 +139,17 @@ Prediction = TypedDict(
         "reasons": Reasons,
         "familiarity": Familiarity,
         "variance": NotRequired[Variance],
+        "logits": NotRequired[Logits],
+        "prediction_set": NotRequired[list[str]],
         "model": ModelId,
         "latency_ms": Latency,
     },
 )
+
+
+class Fused(Prediction):
+    views: Annotated[list[View], Field(description="Each view alone, for each model in turn.")]
+
 
 Array = Annotated[
     Any,
@@ -147,8 +172,8 @@ class Estimate(TypedDict):
     variance: Annotated[
         dict[str, Array],
         Field(
-            description="`data`, `model` and their `total`; the `residual` that the interval adds "
-            "to that; and `last_layer`, where a scalar or vector comes from a linear layer."
+            description="`data`, `model` and their `total`; `calibrated`, which is a fitted "
+            "multiple of that plus a `residual`; and `last_layer`, where there is a linear one."
         ),
     ]
     interval: Interval

@@ -146,7 +146,7 @@ def test_dropout_works_where_adf_has_no_rule(mnist, tmp_path):
     [
         ({"noise_std": 0.1}, "noise_std needs method=adf"),
         ({"method": "dropout", "samples": 5}, "samples needs method=calibrated or"),
-        ({"coverage": 0.9}, "does not apply to classification"),
+        ({"method": "votes", "coverage": 0.9}, "coverage needs method=calibrated"),
         ({"method": "dropout"}, "export it with --dropout"),
     ],
 )

@@ -86,6 +86,7 @@ def test_the_parts_of_an_estimate(folder, measured):
     plain, noisy = predictor.predict(image), predictor.predict(image, noise_std=0.2)
     assert plain["outputs"] == ["x", "y"]
     assert not plain["variance"]["data"].any()
+    assert plain["mean"] == pytest.approx(features(measured[2000]) @ LAST, abs=1e-4)
     variance = noisy["variance"]
     assert (variance["data"] > 0).all()
     assert variance["total"] == pytest.approx(variance["data"] + variance["model"])
@@ -115,7 +116,8 @@ def test_a_table_calibrates_and_evaluates(folder, measured, tmp_path, capsys):
     new, data = str(tmp_path / "new"), ["--data", str(table)]
     assert main(["calibrate", str(folder / "vector"), *data, "--coverage=50%", "--out", new]) == 0
     assert demur.read_bundle(new).manifest.regression.width[0] == pytest.approx(1.35, rel=0.3)
-    capsys.readouterr()
+    assert main(["calibrate", new, *data, "--target=y", "--target=x", "--out", new]) == 1
+    assert "in that order" in capsys.readouterr().err
     assert main(["evaluate", new, *data, "--out", str(tmp_path / "report.html")]) == 0
     assert "calibrated the bundle" in capsys.readouterr().out
     assert "interval width" in (tmp_path / "report.html").read_text()
@@ -154,6 +156,7 @@ def test_two_frames_give_a_dense_answer_through_every_interface(
         ("dense/predict/batch", 3, "takes 2 frames"),
         ("dense/predict/batch?format=npz", 2, "one answer"),
         ("vector/predict?method=votes", 1, "does not apply to regression"),
+        ("vector/predict?passes=4", 1, "does not apply to regression"),
         ("vector/predict?coverage=0.9999", 1, "700 calibration images"),
     ],
 )

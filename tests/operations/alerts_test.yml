@@ -81,3 +81,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model: m}
             exp_annotations: {summary: "m's images are unlike those that it was calibrated on"}
+
+  - name: a replica that has been replaced is no drift
+    interval: 1m
+    input_series:
+      - {series: 'demur_familiarity_total{model="m", instance="old", up_to="0.01"}', values: 0+10x30 stale}
+      - {series: 'demur_familiarity_total{model="m", instance="old", up_to="1"}', values: 0+990x30 stale}
+      - {series: 'demur_familiarity_allowed{model="m", instance="old", up_to="0.01"}', values: 0.015x30 stale}
+      - {series: 'demur_familiarity_total{model="m", instance="new", up_to="0.01"}', values: _x30 0+10x30}
+      - {series: 'demur_familiarity_total{model="m", instance="new", up_to="1"}', values: _x30 0+990x30}
+      - {series: 'demur_familiarity_allowed{model="m", instance="new", up_to="0.01"}', values: _x30 0.015x30}
+    alert_rule_test:
+      - {eval_time: 36m, alertname: DemurDrift}

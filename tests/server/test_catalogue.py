@@ -71,6 +71,14 @@ def test_a_bad_version_leaves_the_old_one_in_service(live, mlp_bundle, harm):
     assert live.http.post("/v1/models/net/predict", content=SEVEN).json()["class"] == f"{harm} 7"
 
 
+def test_a_bad_bundle_that_was_never_served_is_forgotten_with_its_folder(live):
+    (live.folder / "stray").mkdir()
+    (live.folder / "stray/manifest.json").write_text("{")
+    wait_until(lambda: live.metric("demur_bundle_rejected", model="stray") == 1)
+    shutil.rmtree(live.folder / "stray")
+    wait_until(lambda: live.metric("demur_bundle_rejected", model="stray") == 0)
+
+
 def test_a_link_can_be_added_and_pointed_at_another_version(live, mlp_bundle):
     for target in (mlp_bundle, artifacts_folder() / "digits"):
         (live.folder / ".next").symlink_to(target)

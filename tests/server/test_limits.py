@@ -20,7 +20,7 @@ MIB = 2**20
 @pytest.fixture(scope="module")
 def cramped():
     """Room for one body of a few MiB and one large image at a time, and the shortest queue."""
-    with Server("--memory-mib", 16, "--queue-seconds", 0, "--body-seconds", 5) as running:
+    with Server("--memory-mib", 16, "--queue-seconds", 0, "--body-seconds", 20) as running:
         yield running
 
 

@@ -48,6 +48,7 @@ def test_parameters_are_options(server):
         (request(name="pixels"), 422, "inputs.0.name"),
         (request(datatype="FP32"), 422, "of type BYTES"),
         (request(shape=[3]), 422, r"shaped \[3\]"),
+        (request(shape=[1, 2]), 422, "one image for each answer"),
         (request(shape=[10**30]), 413, "too large"),
         (request(data=[TEXTS[0], "AAAA"]), 415, "Image 1: These bytes"),
         (request() | {"outputs": [{"name": "logits"}]}, 422, "no output 'logits'"),

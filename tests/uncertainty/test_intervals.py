@@ -3,10 +3,10 @@ import torch
 
 from demur.uncertainty.intervals import (
     conformal_rank,
-    fit_residual,
-    residual_terms,
-    residual_variance,
+    fit_weights,
     sorted_scores,
+    variance_terms,
+    weighted,
 )
 
 
@@ -24,10 +24,10 @@ def test_unknown_places_do_not_count():
     assert sorted_scores(errors, torch.ones(1)).tolist() == [[2], [4]]
 
 
-def test_the_residual_is_what_the_variance_leaves_unexplained():
+def test_the_weights_of_an_errors_variance_are_recovered():
     torch.manual_seed(0)
     total, mean = 4 * torch.rand(20_000, 2, 1) ** 2, torch.randn(20_000, 2, 1)
-    terms, weights = residual_terms(total, mean), torch.tensor([[1.0, 9], [2, 0], [0, 3]])
-    errors = torch.randn(total.shape) * (total + residual_variance(weights, terms)).sqrt()
+    terms, weights = variance_terms(total, mean), torch.tensor([[1.0, 9], [2, 0.5], [0, 3]])
+    errors = torch.randn(total.shape) * weighted(weights, terms).sqrt()
     errors[::7] = torch.nan
-    assert fit_residual(errors, total, terms).numpy() == pytest.approx(weights.numpy(), abs=0.35)
+    assert fit_weights(errors, terms).numpy() == pytest.approx(weights.numpy(), abs=0.35)

@@ -193,7 +193,18 @@ def _predict(command: ArgumentParser) -> None:
     where = command.add_mutually_exclusive_group().add_argument
     where("--bundle", help="default: the built-in digits")
     where("--url", help="a running service, such as http://127.0.0.1:8000")
-    add("--json", action="store_true", dest="as_json", help="print one prediction a line")
+    form = partial(
+        command.add_mutually_exclusive_group().add_argument,
+        action="store_const",
+        dest="form",
+        default="table",
+    )
+    form("--json", const="json", help="print one prediction a line")
+    form("--csv", const="csv", help="print a table for a spreadsheet")
+    add(
+        "--copy-outliers", type=Path, metavar="DIR", help="copy each flagged image into this folder"
+    )
+    add("--logits", action="store_const", const=True, help="with --json: add the logits' Gaussian")
     add("--method", choices=["calibrated", "votes", "dropout", "adf"], help="default: calibrated")
     add("--gamma", type=float, help="override the confidence threshold")
     add("--samples", type=int, help="override the number of samples")
@@ -206,7 +217,7 @@ def _predict(command: ArgumentParser) -> None:
         help="ADF as it was published",
     )
     add("--passes", type=int, metavar="T", help="override the number of dropout passes")
-    add("--coverage", type=_rate, metavar="C", help="override the interval's coverage")
+    add("--coverage", type=_rate, metavar="C", help="of a prediction set, or of an interval")
     _device(command)
 
 

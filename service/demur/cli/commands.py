@@ -1,16 +1,15 @@
 """What each command does with its arguments. Imports wait, so that `--help` is instant."""
 
 import gc
-import json
 import os
-from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import demur
-from demur.errors import DataError, DemurError
+from demur.errors import DemurError
 from demur.server.settings import environment_keys
-from demur.text import printable, read_lines
+from demur.text import read_lines
 
 _REGRESSED = 3
 
@@ -53,65 +52,24 @@ def inspect(as_json: bool, bundle: str | None = None) -> None:
 
 def predict(
     images: list[Path],
-    as_json: bool,
+    form: str,
     device: str,
     bundle: str | None = None,
     url: str | None = None,
+    copy_outliers: Path | None = None,
     **options: Any,
 ) -> int:
-    from demur.schema import failure
+    from demur.cli import sorting
 
-    files: list[Any] = list(_files(images))
-    if url is None:
-        predictor = demur.load(bundle, device)
-        if predictor.manifest.input.frames == 2:
-            files = _pairs(files)
-        results = predictor.predict_many(files, **options)
-    else:
-        results = demur.predict_remotely(url, files, os.environ.get("DEMUR_API_KEY"), **options)
-    failed = False
-    for file, result in zip(files, results, strict=True):
-        name = " + ".join(map(str, file)) if isinstance(file, tuple) else str(file)
-        failed |= isinstance(result, DemurError)
-        record = failure(result) if isinstance(result, DemurError) else result
-        line = (
-            json.dumps({"file": name, **record}, default=_listed)
-            if as_json
-            else f"{name}  {_words(record)}"
-        )
-        print(printable(line))
-    return int(failed)
-
-
-def _words(record: Any) -> str:
-    if "error" in record:
-        return f"error: {record['error']}"
-    verdict = f"outlier ({', '.join(record['reasons'])})" if record["outlier"] else "ok"
-    if "class" in record:
-        return f"{record['class']}  {record['confidence']:.3f}  {verdict}"
-    if hasattr(record["mean"][0], "__len__"):
-        return f"a dense output, which --json prints  {verdict}"
-    rows = zip(
-        record["mean"], record["interval"]["lower"], record["interval"]["upper"], strict=True
-    )
-    return "  ".join([*("{:.4g} ({:.4g} to {:.4g})".format(*row) for row in rows), verdict])
-
-
-def _listed(array: Any) -> Any:
-    return array.tolist()
-
-
-def _pairs(files: list[Path]) -> list[tuple[Path, Path]]:
-    if len(files) % 2:
-        raise DataError(f"This model takes frames in pairs, and there are {len(files):,} files.")
-    return list(zip(files[::2], files[1::2], strict=True))
-
-
-def _files(paths: list[Path]) -> Iterator[Path]:
-    from demur.images.folders import image_files
-
-    for path in paths:
-        files = image_files(path) if path.is_dir() else [path]
-        if not files:
-            raise DataError(f"There are no images in {path}.")
-        yield from files
+    files = sorting.find_files(images, copy_outliers)
+    with ExitStack() as stack:
+        if url is None:
+            predictor = demur.load(bundle, device)
+            gc.freeze()
+            inputs = sorting.in_frames(files, predictor.manifest.input.frames)
+            results = predictor.predict_many(inputs, **options)
+        else:
+            client = stack.enter_context(demur.Client(url, api_key=os.environ.get("DEMUR_API_KEY")))
+            inputs = sorting.in_frames(files, 1)
+            results = client.predict_many(inputs, **options)
+        return int(bool(sorting.report(inputs, results, form, files, copy_outliers)))

@@ -42,7 +42,11 @@ def evaluate_bundle(
     """
     opened, report = read_bundle(bundle), None if out is None else _report_file(Path(out))
     regression = opened.manifest.regression
-    examples = open_measured(data, target or regression.columns) if regression else open_set(data)
+    examples = (
+        open_measured(data, target or regression.columns or opened.manifest.labels)
+        if regression
+        else open_set(data)
+    )
     strangers = {
         f"foreign set {number}" if isinstance(images, list) else str(images): [
             replace(example, label=None)

@@ -26,7 +26,7 @@ class _Estimator:
 
     def run(self, images: Pixels) -> list[NDArray[np.generic]]:
         found = self._regressor.judge(*self._passes.spread(images, 0, Options()), 0, Options())
-        variance = found.variances["total"] + found.variances["residual"]
+        variance = found.variances["calibrated"]
         sound = found.strangeness + found.upper.reshape(len(images), -1).sum(1)
         return [found.unfamiliar, sound[:, None], found.mean, variance, found.upper - found.mean]
 
@@ -60,6 +60,7 @@ def evaluate_regression(
             "would flatter it: evaluate on others."
         )
     notes = {
+        "No targets were found, so only the flags are measured.": not totals.any(),
         f"Left out {fitted:,} images that the bundle was fitted on.": fitted,
         f"{reused:,} of these images calibrated the bundle, so the figures may flatter it.": reused,
     }

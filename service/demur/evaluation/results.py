@@ -40,7 +40,7 @@ class Evaluation(Record):
 class OutputQuality(Record):
     rmse: float
     nll: float
-    """Of a Gaussian with the total and the residual variance."""
+    """Of a Gaussian with the calibrated variance."""
     coverage: float
     width: float
 

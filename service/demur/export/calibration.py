@@ -99,6 +99,10 @@ def calibrated(
 
     rate = familiarity_threshold(targets.false_alarm_rate, len(scored), supplied)
     arrays["reference"] = np.sort(scored.strangeness)
+    known = scored.labels != UNLABELLED
+    arrays["true_probabilities"] = -np.sort(-scored.pmf[known, scored.labels[known]]).astype(
+        np.float32
+    )
     familiarity = p_values(arrays["reference"], scored.strangeness, among_them=True)
     scored = replace(scored, familiarity=familiarity, unfamiliar=familiarity <= rate)
     gamma = confidence_threshold(targets, scored, tuned.confidences, manifest.classes, supplied)

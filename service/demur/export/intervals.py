@@ -33,11 +33,11 @@ from demur.regressor import RESIDUAL_LEVELS, clustered
 from demur.schema import Options
 from demur.uncertainty.intervals import (
     conformal_rank,
-    fit_residual,
+    fit_weights,
     gaussian_nll,
-    residual_terms,
-    residual_variance,
     sorted_scores,
+    variance_terms,
+    weighted,
 )
 from demur.uncertainty.novelty import Novelty
 
@@ -84,13 +84,10 @@ class _Results(NamedTuple):
 
     @property
     def terms(self) -> Tensor:
-        return residual_terms(self.total, self.mean)
+        return variance_terms(self.total, self.mean)
 
-    def fit(self, terms: int = 3) -> Tensor:
-        return fit_residual(self.errors, self.total, self.terms[:terms])
-
-    def variance(self, weights: Tensor) -> Tensor:
-        return self.total + residual_variance(weights, self.terms[: len(weights)])
+    def fit(self) -> Tensor:
+        return fit_weights(self.errors, self.terms)
 
 
 class _Trial:
@@ -120,8 +117,9 @@ def fit_rate(draft: Bundle, tuning: Observed, given: float | None, device: torch
     def loss(rate: float) -> float:
         """Only a constant is added, so that the model variance itself must follow the errors."""
         log.info("Trying a dropout rate of %g", rate)
-        results = trial.run(examples, rate=rate)
-        return gaussian_nll(results.errors, results.variance(results.fit(terms=1))).mean().item()
+        errors, total, _ = results = trial.run(examples, rate=rate)
+        constant = fit_weights(errors, results.terms[:1], given=total)
+        return gaussian_nll(errors, total + constant.T).mean().item()
 
     return with_settings(draft, rate=best_rate(loss) if given is None else given)
 
@@ -131,7 +129,11 @@ def calibrate_regression(
 ) -> Bundle:
     """New residual variances, intervals and familiarity. The dropout rate and ADF stay."""
     assert old.manifest.regression is not None
-    examples = open_measured(data, options.pop("target", None) or old.manifest.regression.columns)
+    stored = old.manifest.labels
+    columns = options.pop("target", None) or old.manifest.regression.columns or stored
+    if sorted(columns) == sorted(stored) and list(columns) != stored:
+        raise DataError(f"The network's outputs are {stored}, in that order: leave out --target.")
+    examples = open_measured(data, columns)
     targets, coverage = parse_rates(options, old)
     require_targets(examples, old.manifest.regression.shape)
     observer = features_observer(old.graph, old.manifest.input, device)
@@ -182,7 +184,7 @@ def with_intervals(
 
     log.info("Setting the intervals")
     final = trial.run(held_out.examples)
-    errors, variance = final.errors, final.variance(residuals[0])
+    errors, variance = final.errors, weighted(residuals[0], final.terms)
     scores = sorted_scores(errors, variance)
     images = clustered(held_out.outputs, from_arrays(Tensor, "clusters", arrays, device))
     strangeness = from_arrays(Novelty, "novelty", arrays, device).strangeness(images)

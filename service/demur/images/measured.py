@@ -45,7 +45,7 @@ def target_of(example: Example, shape: Sequence[int]) -> NDArray[np.float32]:
     if values.squeeze().shape != tuple(length for length in shape if length > 1):
         raise DataError(
             f"The target of {example.name} has {values.size:,} values, shaped {values.shape}, but "
-            f"the network's output is shaped {tuple(shape)}."
+            f"the network's output is shaped {tuple(shape)}. Give a --target for each."
         )
     return np.where(np.isfinite(values), values, np.nan).reshape(shape)
 
@@ -120,11 +120,11 @@ def _target_columns(table: Table, names: Sequence[str], taken: set[int | None]) 
         return [column for column in named if column is not None]
     others = sorted(table.filled - taken)
     titles = [table.header[c] if c < len(table.header) else f"column {c + 1}" for c in others]
-    if not (names and table.header and others):
-        if (plain := table.headed("target", "label")) is not None:
-            return [plain]
-        if len(others) <= max(1, len(names)):
-            return others
+    if (plain := table.headed("target", "label")) is not None:
+        return [plain]
+    numbered = all(name.isdecimal() for name in names)  # The outputs were never named.
+    if len(others) <= max(1, len(names)) and (numbered or not table.header or not others):
+        return others
     lacking = f"does not have all of the columns {some(names)}" if names else "has several columns"
     raise DataError(
         f"{table.path} {lacking}: name those that the network predicts, in its order, with "

@@ -100,7 +100,7 @@ class Preprocessing:
     def picture(self, source: ImageLike) -> Image.Image:
         """The source as a person would see it, at its own size."""
         try:
-            return as_seen(_stored(source), self.background)
+            return as_seen(stored(source), self.background)
         except (OSError, ValueError, TypeError, struct.error) as error:
             raise damaged(error) from None
 
@@ -154,14 +154,15 @@ def read_file(path: str | PathLike[str]) -> bytes:
         raise NotFoundError(f"Cannot read {path}: {error.strerror}.", "unreadable_file") from None
 
 
-def _stored(source: ImageLike) -> Image.Image:
+def stored(source: ImageLike) -> Image.Image:
     if isinstance(source, Encoded):
         return source.decoded()
     if isinstance(source, Image.Image):
         source.load()
         return source
-    if not isinstance(source, np.ndarray):
+    if isinstance(source, bytes | str | PathLike):
         return Encoded(source if isinstance(source, bytes) else read_file(source)).decoded()
+    source = np.asarray(source)
     if not is_image_shape(source.shape) or source.dtype != np.uint8:
         raise DemurError(
             f"An array image must be uint8, shaped HW or HWC; this one is {source.dtype}, "

@@ -17,6 +17,15 @@ _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target"
 _GROUP_HEADINGS = ("group", "groups", "groupid", "groupname")
 _ROW_NUMBER_HEADINGS = ("", "id", "imageid", "index", "no", "row", "unnamed0")
 _HEADINGS = frozenset({"path", "file", "filename", "filepath", "image", *_LABEL_HEADINGS})
+_REVIEW_HEADINGS = (
+    "predicted",
+    "confidence",
+    "reasons",
+    "familiarity",
+    "version",
+    "time",
+    "request_id",
+)
 _DELIMITERS = ",;\t|"
 
 Row = tuple[int, list[str]]
@@ -103,13 +112,18 @@ def _label_column(table: Table) -> int | None:
     if len(labels) > 1:
         raise DataError(
             f"{table.path}: any of the columns {[column + 1 for column in labels]} could hold the "
-            "labels: add a header that calls just one of them `label`."
+            "labels: add a header that calls just one of them `label`. For numbers to predict, "
+            "use --task regression."
         )
     if labels and not table.all_headed(*_LABEL_HEADINGS) and header:
         log.warning(
             "%s: the column %r is taken for the labels.", table.path, table.cell(header, *labels)
         )
-    if unused := [header[c] for c in others if c not in labels and c < len(header)]:
+    if unused := [
+        header[c]
+        for c in others
+        if c not in labels and c < len(header) and header[c] not in _REVIEW_HEADINGS
+    ]:
         log.warning(
             "%s: the columns %s are not used; only `group` ties images together.",
             table.path,

@@ -8,16 +8,19 @@ import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from time import perf_counter
 
 from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.responses import PlainTextResponse, RedirectResponse
+from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse
+from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 from typing_extensions import TypedDict
 
+from demur.bundle import artifacts_folder
 from demur.errors import DemurError, OverloadedError, UnavailableError
 from demur.schema import milliseconds
 from demur.server import openapi
@@ -31,6 +34,9 @@ from demur.server.settings import Settings
 from demur.server.v1 import V1
 from demur.server.v2 import V2
 
+_PAGE = Path(__file__).with_name("page")
+_PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' blob: data:"}
+_INPUT = "/v1/models/{name}/input"
 _REFUSAL_SECONDS = 0.05
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 _UNLOGGED = frozenset({*PROBES, "/metrics"})
@@ -55,8 +61,10 @@ class Service:
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count())
         tenth = settings.memory_mib * 2**20 // 10
         intake = Intake(3 * tenth, settings.body_seconds)
-        self.catalogue = Catalogue(settings, threads, Decoders(threads, 7 * tenth), self._metrics)
-        self._v1, self._v2 = V1(self.catalogue, intake), V2(self.catalogue, intake)
+        decoders = Decoders(threads, 7 * tenth)
+        self.catalogue = Catalogue(settings, threads, decoders, self._metrics)
+        self._v1 = V1(self.catalogue, intake, decoders, settings.queue_seconds)
+        self._v2 = V2(self.catalogue, intake)
         self._api = self._routes()
         self._lay_shortcuts()
         self.catalogue.watch(self._lay_shortcuts)
@@ -147,13 +155,13 @@ class Service:
         self._shortcuts = shortcuts
 
     def _posts(self) -> dict[str, Endpoint]:
+        v1 = self._v1
+        kinds = {"": v1.predict, "/batch": v1.predict_batch, "/fused": v1.predict_fused}
         return {
-            "/v1/predict": self._v1.predict,
-            "/v1/predict/batch": self._v1.predict_batch,
-            "/v1/models/{name}/predict": self._v1.predict,
-            "/v1/models/{name}/predict/batch": self._v1.predict_batch,
-            "/v2/models/{name}/infer": self._v2.infer,
-        }
+            f"{model}/predict{kind}": endpoint
+            for model in ("/v1", "/v1/models/{name}")
+            for kind, endpoint in kinds.items()
+        } | {_INPUT: v1.model_input, "/v2/models/{name}/infer": self._v2.infer}
 
     def _routes(self) -> FastAPI:
         api = FastAPIOffline(
@@ -171,8 +179,15 @@ class Service:
             openapi.failures([503]),
         )
         for route, endpoint in self._posts().items():
-            if route.startswith("/v1"):
+            if "/predict" in route:
                 api.add_api_route(route, endpoint, **openapi.prediction_route(route))
+        api.add_api_route(_INPUT, v1.model_input, **openapi.input_route(_INPUT))
+        api.get(
+            "/v1/models/{name}/report",
+            tags=["Models"],
+            responses=missing,
+            response_class=HTMLResponse,
+        )(v1.model_report)
         api.get("/v1/models", tags=["Models"])(v1.list_models)
         api.get("/v1/models/{name}", tags=["Models"], responses=missing)(v1.describe_model)
         api.get("/healthz", tags=["Operations"])(self.liveness)
@@ -185,7 +200,11 @@ class Service:
             for path, get in {model: v2.model_metadata, f"{model}/ready": v2.model_ready}.items():
                 api.add_api_route(path, get, **openapi.protocol_route(path))
             api.add_api_route(path := f"{model}/infer", v2.infer, **openapi.protocol_route(path))
-        api.get("/", include_in_schema=False)(lambda: RedirectResponse("docs"))
+        api.get("/", include_in_schema=False)(
+            lambda: FileResponse(_PAGE / "index.html", headers=_PAGE_POLICY)
+        )
+        api.mount("/page", StaticFiles(directory=_PAGE))
+        api.mount("/samples", StaticFiles(directory=artifacts_folder() / "samples"))
         if self._keys:
             openapi.require_key(api.openapi())
         return api

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily
 
-from demur.bundle import bundle_name, find_bundles, read_bundle
+from demur.bundle import bundle_name, find_bundles, read_bundle, read_report
 from demur.errors import DemurError, NotFoundError
 from demur.predictor import Predictor
 from demur.server.decoders import Decoders
@@ -50,6 +50,14 @@ class Catalogue:
             f"{cause}: use /v1/models/NAME/predict with one of {', '.join(pipelines)}.",
             "unknown_model",
         )
+
+    def report(self, name: str) -> bytes:
+        """As it is on disk now."""
+        name = self[name].version.predictor.name
+        try:
+            return read_report(next(f for f in list(self._stamps) if bundle_name(f) == name))
+        except DemurError:
+            raise NotFoundError(f"The model {name} has no report on disk.", "not_found") from None
 
     def watch(self, on_change: Callable[[], None]) -> None:
         def keep_looking() -> None:
@@ -92,6 +100,9 @@ class Catalogue:
             if stamp == self._stamps.get(folder):
                 continue
             self._stamps[folder] = stamp
+            if not stamp and name not in self.pipelines:  # It was never served, and has gone.
+                self._rejected -= {name}
+                continue
             try:
                 self._load(folder)
             except Exception as error:  # Whatever is wrong with it, the old version carries on.

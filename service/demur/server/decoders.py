@@ -23,6 +23,12 @@ class Decoders:
         self._small = ThreadPoolExecutor(threads, "decode", _give_way)
         self._large = ThreadPoolExecutor(threads, "decode-large", _give_way)
 
+    async def decode(self, upload: bytes, preprocessing: Preprocessing) -> Pixels:
+        result = await self.small(upload, preprocessing)
+        if isinstance(result, int):
+            return await self.large(upload, preprocessing, result, patient=False)
+        return result
+
     async def small(self, upload: bytes, preprocessing: Preprocessing) -> Pixels | int:
         """For a large image, only the memory that it needs."""
         if len(upload) <= _INLINE_BYTES:

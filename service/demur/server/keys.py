@@ -12,6 +12,7 @@ STATIC_FILES = "/static-offline-docs"
 PROBES = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
 # What an orchestrator or a browser must fetch without a key. None of it tells of the models.
 OPEN_PATHS = frozenset({*PROBES, "/", "/docs", "/openapi.json"})
+_OPEN_FOLDERS = (f"{STATIC_FILES}/", "/page/", "/samples/")
 
 
 class Keys:
@@ -24,7 +25,7 @@ class Keys:
 
     def check(self, scope: Scope) -> None:
         path = scope["path"]
-        if not self._digests or path in OPEN_PATHS or path.startswith(f"{STATIC_FILES}/"):
+        if not self._digests or path in OPEN_PATHS or path.startswith(_OPEN_FOLDERS):
             return
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")

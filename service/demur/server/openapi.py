@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from demur.images.decoding import FORMATS, MAX_PIXELS
-from demur.schema import Answer, Failure, Options
+from demur.schema import Answer, Failure, Fused, Options
 from demur.server.exchange import MAX_BODY_BYTES
 from demur.server.forms import FIELD, MAX_FILES
 from demur.server.keys import OPEN_PATHS
@@ -17,6 +18,7 @@ V2 = "Open Inference Protocol"
 _FILE = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
 _TEXT = {"type": "string", "description": "The file in base64, or as a data URL."}
 _FORMAT = {"type": "string", "enum": ["json", "npz"], "description": "`npz` suits dense outputs."}
+_ALSO = {"type": "array", "items": {"type": "string"}, "description": "Further models to fuse."}
 _FAILURES = {
     400: "The body is empty or malformed.",
     404: "There is no such model.",
@@ -35,38 +37,53 @@ class Batch(TypedDict):
     results: list[Answer | Failure]
 
 
+_KINDS: dict[str, tuple[str, Any]] = {
+    "": ("Classify an image", Answer),
+    "batch": ("Classify several images", Batch),
+    "fused": ("Classify one object from several views", Fused),
+}
+
+
 def failures(statuses: Iterable[int]) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Failure, "description": _FAILURES[status]} for status in statuses}
 
 
 def prediction_route(path: str) -> dict[str, Any]:
     """Arguments for FastAPI's `add_api_route`."""
-    batch, named = path.endswith("/batch"), "{name}" in path
-    bodies: dict[str, Any] = {}
-    for kind, file in {"multipart/form-data": _FILE, "application/json": _TEXT}.items():
-        field = {"type": "array", "items": file, "minItems": 1} if batch else file
-        bodies[kind] = {
-            "schema": {"type": "object", "properties": {FIELD: field}, "required": [FIELD]}
-        }
-    if not batch:
-        bodies["application/octet-stream"] = {"schema": _FILE}
-    parameters = [_query(*option) for option in Options.model_json_schema()["properties"].items()]
-    responses = failures(_FAILURES)
-    if not batch:
-        parameters.append(_query("format", _FORMAT))
-        responses[200] = {"content": {NPZ: {"schema": _FILE}}}
+    kind, named = path.partition("/predict")[2].lstrip("/"), "{name}" in path
+    summary, reply = _KINDS[kind]
+    options, responses = Options.model_json_schema()["properties"], failures(_FAILURES)
+    if kind == "fused":
+        options = {"gamma": options["gamma"], "also": _ALSO}
+    elif not kind:
+        options["format"], responses[200] = _FORMAT, {"content": {NPZ: {"schema": _FILE}}}
     return {
         "methods": ["POST"],
         "tags": ["Predictions"],
-        "summary": ("Classify several images" if batch else "Classify an image")
-        + (" with a named model" if named else ""),
-        "operation_id": "predict" + "_batch" * batch + "_with_model" * named,
-        "response_model": Batch if batch else Answer,
+        "summary": summary + " with a named model" * named,
+        "operation_id": f"predict_{kind}".rstrip("_") + "_with_model" * named,
+        "response_model": reply,
         "responses": responses,
         "openapi_extra": {
-            "parameters": _in_path(path) + parameters,
-            "requestBody": {"required": True, "content": bodies},
+            "parameters": _in_path(path) + [_query(*option) for option in options.items()],
+            "requestBody": _body(several=bool(kind)),
         },
+    }
+
+
+def input_route(path: str) -> dict[str, Any]:
+    return {
+        "methods": ["POST"],
+        "tags": ["Models"],
+        "response_class": Response,
+        "responses": {
+            200: {"content": {"image/png": {"schema": _FILE}}},
+            **{
+                status: {"description": text, "content": {"application/json": {}}}
+                for status, text in _FAILURES.items()
+            },
+        },
+        "openapi_extra": {"parameters": _in_path(path), "requestBody": _body(several=False)},
     }
 
 
@@ -91,6 +108,18 @@ def require_key(document: dict[str, Any]) -> None:
         for operation in document["paths"][path].values():
             operation["security"] = [{"key": []}]
             operation["responses"]["401"] = {"description": "No valid key.", "content": failure}
+
+
+def _body(several: bool) -> dict[str, Any]:
+    bodies: dict[str, Any] = {}
+    for kind, file in {"multipart/form-data": _FILE, "application/json": _TEXT}.items():
+        field = {"type": "array", "items": file, "minItems": 1} if several else file
+        bodies[kind] = {
+            "schema": {"type": "object", "properties": {FIELD: field}, "required": [FIELD]}
+        }
+    if not several:
+        bodies["application/octet-stream"] = {"schema": _FILE}
+    return {"required": True, "content": bodies}
 
 
 def _in_path(path: str) -> list[dict[str, Any]]:

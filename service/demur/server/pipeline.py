@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -50,10 +50,10 @@ class _Job(NamedTuple):
     decoded: float
 
 
-class _Lane:
+class Lane:
     """A queue and a thread, with room for about `seconds` of work."""
 
-    def __init__(self, batcher: Batcher[_Request, _Job, Result], seconds: float) -> None:
+    def __init__(self, batcher: Batcher[Any, Any, Any], seconds: float) -> None:
         self.batcher = batcher
         self.admitted = 0
         self._seconds = seconds
@@ -87,7 +87,7 @@ class Pipeline:
         self._queue_depth = metrics.queue_depth.labels(version.predictor.name)
         # Costly options have a lane of their own, so that they cannot starve the default.
         self._usual, self._costly = (
-            _Lane(Batcher(_run, 1, self._report_depth), queue_seconds) for _ in range(2)
+            Lane(Batcher(_run, 1, self._report_depth), queue_seconds) for _ in range(2)
         )
         self.take_up(version)
         self._report_depth()
@@ -124,13 +124,13 @@ class Pipeline:
                     )
         finally:
             lane.admitted -= size
-        if self._review:
+        if self._review and options.method == "calibrated":  # Other methods flag otherwise.
             for files, result in zip(inputs, results, strict=True):
                 if not isinstance(result, DemurError):
                     self._review.offer(files, result, request_id)
         return results
 
-    def _lane_with_room(self, request: _Request) -> _Lane:
+    def _lane_with_room(self, request: _Request) -> Lane:
         predictor = request.version.predictor
         check_options(request.options, predictor.manifest)
         lane = self._costly if predictor.is_costly(request.options) else self._usual
@@ -138,7 +138,7 @@ class Pipeline:
         return lane
 
     async def _answer(
-        self, lane: _Lane, request: _Request, uploads: list[bytes], patient: bool
+        self, lane: Lane, request: _Request, uploads: list[bytes], patient: bool
     ) -> Result:
         received, frames = perf_counter(), []
         preprocessing = request.version.predictor.manifest.input
@@ -153,7 +153,9 @@ class Pipeline:
             raise
         except DemurError as error:
             return error.detached()
-        return await lane.batcher.submit(request, _Job(stacked(frames), received, perf_counter()))
+        job = _Job(stacked(frames), received, perf_counter())
+        result: Result = await lane.batcher.submit(request, job)
+        return result
 
     def _report_depth(self) -> None:
         self._queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)

@@ -114,7 +114,7 @@ def _row(answer: Any, request_id: str) -> dict[str, str]:
             "confidence": f"{answer['confidence']:.4f}",
         }
     else:
-        guess = dict.fromkeys(answer["outputs"], "")
+        guess = dict.fromkeys(answer["outputs"] if answer["mean"].ndim == 1 else ["target"], "")
     row = guess | {
         "reasons": " ".join(answer["reasons"]),
         "familiarity": f"{answer['familiarity']:.4f}",

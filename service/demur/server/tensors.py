@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from demur.errors import DemurError, UnprocessableError
 from demur.manifest import Manifest
@@ -33,7 +33,7 @@ class InputParameters(BaseModel):
 class Input(BaseModel):
     name: Literal["image"]
     datatype: Literal["BYTES"]
-    shape: list[int]
+    shape: list[int] = Field(max_length=2)
     parameters: InputParameters | None = None
     data: list[str | list[str]] = []
 
@@ -77,7 +77,7 @@ def read_inference(body: bytes, json_length: int) -> tuple[Inference, list[bytes
             f"{INPUT!r}, of type BYTES, with an image file in each element."
         ) from None
     (tensor,) = inference.inputs
-    if (count := math.prod(tensor.shape[:8])) > MAX_FILES:
+    if (count := math.prod(tensor.shape)) > MAX_FILES:
         raise too_many_files("The input's shape is too large")
     if size := tensor.parameters and tensor.parameters.binary_data_size:
         if json_length + size != len(body):
@@ -102,7 +102,8 @@ def outputs_of(manifest: Manifest, options: Options) -> dict[str, tuple[str, lis
     }
     variances, classes = ["variance.data", "variance.model", "variance.total"], len(manifest.labels)
     if manifest.regression:
-        arrays = ["mean", "interval.lower", "interval.upper", *variances, "variance.residual"]
+        arrays = ["mean", "interval.lower", "interval.upper", *variances]
+        arrays += ["variance.residual", "variance.calibrated"]
         arrays += ["variance.last_layer"] * manifest.fitting.layers
         return dict.fromkeys(arrays, ("FP32", manifest.regression.shape)) | flag
     return {

@@ -1,17 +1,23 @@
 """demur's own routes."""
 
+import asyncio
+import io
 from functools import lru_cache
 from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
 from pydantic import Field
+from starlette.responses import HTMLResponse
 from typing_extensions import TypedDict
 
 from demur.errors import DemurError, UnprocessableError
+from demur.images.preprocessing import stored
 from demur.manifest import Manifest
 from demur.schema import Options, failure
 from demur.server.catalogue import Catalogue
+from demur.server.decoders import Decoders
 from demur.server.exchange import Exchange
+from demur.server.fusing import Fusing
 from demur.server.intake import Intake
 from demur.server.pipeline import Result
 from demur.server.responses import error_response, json_response, npz_response
@@ -30,8 +36,11 @@ class Models(TypedDict):
 
 
 class V1:
-    def __init__(self, catalogue: Catalogue, intake: Intake) -> None:
-        self._catalogue, self._intake = catalogue, intake
+    def __init__(
+        self, catalogue: Catalogue, intake: Intake, decoders: Decoders, queue_seconds: float
+    ) -> None:
+        self._catalogue, self._intake, self._decoders = catalogue, intake, decoders
+        self._fusing = Fusing(decoders, queue_seconds)
 
     async def predict(self, request: Request) -> Response:
         """Send the file as the raw body, as the multipart field `file`, or as base64 in JSON. A
@@ -53,6 +62,34 @@ class V1:
         results = await self._results(request, options, single=False)
         return json_response(
             {"results": [failure(r) if isinstance(r, DemurError) else r for r in results]}
+        )
+
+    async def predict_fused(self, request: Request) -> Response:
+        """Send several views of one object, as for a batch, and get one prediction. Unfamiliar
+        views are left out."""
+        query = parse_qsl(request.scope["query_string"].decode("latin-1"), keep_blank_values=True)
+        names = [request.path_params.get("name"), *(value for key, value in query if key == "also")]
+        predictors = list(dict.fromkeys(self._catalogue[name].version.predictor for name in names))
+        options = Options.parse({key: value for key, value in query if key != "also"})
+        with Exchange(request, self._intake) as exchange:
+            files = await read_files(exchange, single=False)
+            return json_response(await self._fusing.fuse(predictors, files, options))
+
+    async def model_input(self, request: Request) -> Response:
+        """A PNG of an image as the network gets it, after orientation, resizing and cropping."""
+        manifest = self._catalogue[request.path_params["name"]].version.predictor.manifest
+        with Exchange(request, self._intake) as exchange:
+            file, *_ = await read_files(exchange, single=True)
+            pixels = await self._decoders.decode(file, manifest.input)
+        await asyncio.to_thread(stored(pixels).save, png := io.BytesIO(), "PNG")
+        return Response(png.getvalue(), media_type="image/png")
+
+    def model_report(self, name: str) -> Response:
+        """The report that export wrote."""
+        # A bundle may come from anywhere, so its HTML gets no scripts and no part in this origin.
+        policy = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+        return HTMLResponse(
+            self._catalogue.report(name), headers={"Content-Security-Policy": policy}
         )
 
     async def list_models(self) -> Models:

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 from importlib.metadata import version
 from typing import Any
 
@@ -9,6 +10,7 @@ import orjson
 from fastapi import Request, Response
 
 from demur.errors import DemurError, NotFoundError
+from demur.images.preprocessing import wrong_frame_count
 from demur.schema import Answer, Options
 from demur.server import tensors
 from demur.server.catalogue import Catalogue
@@ -70,10 +72,10 @@ class V2:
                 inference, files = await asyncio.to_thread(tensors.read_inference, *arguments)
             del arguments
             body.close()
-            options = inference.options
-            offered = tensors.outputs_of(
-                self._pipeline(request).version.predictor.manifest, options
-            )
+            options, manifest = inference.options, pipeline.version.predictor.manifest
+            if (frames := math.prod(inference.inputs[0].shape[1:])) != manifest.input.frames:
+                raise wrong_frame_count(manifest.input.frames, frames)
+            offered = tensors.outputs_of(manifest, options)
             wanted = inference.wanted(offered)
             results = await pipeline.predict(files, options, False, request.scope["request_id"])
         answers: list[Answer] = []

@@ -15,17 +15,17 @@ def gaussian_nll(errors: Tensor, variance: Tensor) -> Tensor:
     return ((2 * math.pi * variance).log() + errors.square() / variance).nanmean((0, 2)) / 2
 
 
-def residual_terms(total: Tensor, mean: Tensor) -> Tensor:
-    """[3, B, C, P]. What the passes leave unexplained often grows with them, or with the answer."""
+def variance_terms(total: Tensor, mean: Tensor) -> Tensor:
+    """[3, B, C, P]. What an error's variance is made of. Errors often grow with the answer."""
     return torch.stack([torch.ones_like(total), total, mean.square()])
 
 
-def residual_variance(weights: Tensor, terms: Tensor) -> Tensor:
+def weighted(weights: Tensor, terms: Tensor) -> Tensor:
     return (weights[:, None, :, None] * terms).sum(0)
 
 
-def fit_residual(errors: Tensor, total: Tensor, terms: Tensor) -> Tensor:
-    """[terms, C]: the weights that make the errors likeliest. The first term is the constant.
+def fit_weights(errors: Tensor, terms: Tensor, given: Tensor | float = 0) -> Tensor:
+    """[terms, C]: the weights that, beside a `given` variance, make the errors likeliest.
 
     Each step multiplies the weights by a ratio of the gradient's two signs, so none turns negative.
     """
@@ -33,7 +33,7 @@ def fit_residual(errors: Tensor, total: Tensor, terms: Tensor) -> Tensor:
     typical = squares.nanmean((0, 2)).clamp(min=1e-20)
     weights = typical / terms.mean((1, 3)).clamp(min=1e-30) / len(terms)
     for _ in range(_STEPS):
-        variance = total + residual_variance(weights, terms)
+        variance = given + weighted(weights, terms)
         shares = terms / variance * squares.isfinite()
         ratio = (shares * squares / variance).nansum((1, 3)) / shares.sum((1, 3))
         weights = weights * ratio.nan_to_num(0).sqrt()

@@ -1,0 +1,74 @@
+// An answer in words and bars. Labels and file names only ever go in as text.
+
+const element = (tag, properties, ...children) => {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+};
+
+// Rounding must not turn "nearly sure" into "sure".
+function percent(share) {
+  if (share > 0.999) return "> 99.9%";
+  return share < 0.001 ? "< 0.1%" : `${(100 * share).toFixed(1)}%`;
+}
+
+function reasons(answer, model) {
+  const words = {
+    unfamiliar: "This picture is unlike those that the model knows.",
+    ambiguous: `No class reaches the ${percent(model.thresholds.confidence)} that the model requires.`,
+  };
+  if (!answer.outlier) {
+    return `The picture looks familiar${answer.pmf ? `, and the model is ${percent(answer.confidence)} sure` : ""}.`;
+  }
+  const guess = answer.pmf ? [`Its best guess would be “${answer.class}”.`] : [];
+  return [...answer.reasons.map((reason) => words[reason]), ...guess].join(" ");
+}
+
+function classRow({ class: label, probability, spread: [low, high] }) {
+  const bar = element("span", { className: "bar" }), whisker = element("span", { className: "whisker" });
+  bar.style.width = `${100 * probability}%`;
+  Object.assign(whisker.style, { left: `${100 * low}%`, width: `${100 * (high - low)}%` });
+  whisker.hidden = high - low < 0.005;
+  const title = `Nine samples in ten lie between ${percent(low)} and ${percent(high)}`;
+  return element("tr", {},
+    element("th", { scope: "row" }, label),
+    element("td", { className: "track", title }, element("div", {}, bar, whisker)),
+    element("td", {}, percent(probability)));
+}
+
+function outputRows({ outputs, mean, interval }) {
+  if (Array.isArray(mean[0])) return [element("tr", {}, element("th", {}, "A dense output: fetch it with format=npz."))];
+  return outputs.map((name, index) => {
+    const [value, lower, upper] = [mean, interval.lower, interval.upper].map((x) => x[index].toPrecision(3));
+    return element("tr", {},
+      element("th", { scope: "row" }, name),
+      element("td", {}, value),
+      element("td", {}, `${percent(interval.coverage)} interval: ${lower} to ${upper}`));
+  });
+}
+
+export function card({ name, curl, error, answer, picture, model }) {
+  const article = document.querySelector("#answer").content.firstElementChild.cloneNode(true);
+  const write = (selector, text) => { article.querySelector(selector).textContent = text; };
+  write(".name", name);
+  write("pre", curl);
+  if (error) {
+    article.className = "failed";
+    write("h2", "No answer");
+    write(".why", error);
+    return article;
+  }
+  article.className = answer.outlier ? "flagged" : "accepted";
+  write("h2", answer.outlier ? "Do not trust this answer" : `Accepted${answer.pmf ? `: ${answer.class}` : ""}`);
+  write(".why", reasons(answer, model));
+  write(".facts", [
+    answer.pmf ? "Whiskers span 90% of the samples." : "",
+    `Share of familiar pictures that look this strange: ${percent(answer.familiarity)}.`,
+    `Answered in ${answer.latency_ms.total.toFixed(1)} ms.`,
+  ].join(" "));
+  article.querySelector("table").append(...(answer.pmf ? answer.top.map(classRow) : outputRows(answer)));
+  const image = article.querySelector("img");
+  image.onload = () => URL.revokeObjectURL(image.src);
+  image.src = URL.createObjectURL(picture);
+  return article;
+}
