@@ -17,7 +17,7 @@ from PIL import Image
 
 import demur
 from benchmarks.datasets import BUILD, data_folder
-from benchmarks.load import running
+from benchmarks.servers import serving
 from demur.images.example import Example
 from demur.images.sets import open_set
 
@@ -121,8 +121,8 @@ def main() -> None:
             command = [sys.executable, "-m", "demur", *map(str, export)]
             if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
                 sys.exit(result.stderr)
-            with running(["demur", "serve", str(bundle)], {}) as url:
-                answers = demur.Client(url).predict_many([photo.source for photo in photos])
+            with serving(bundle) as server:
+                answers = demur.Client(server.url).predict_many([photo.source for photo in photos])
                 served = [answer["class_index"] for answer in answers]
             with torch.inference_mode():
                 parts = (photos[start : start + 10] for start in range(0, len(photos), 10))

@@ -61,7 +61,7 @@ def test_file_names_cannot_steer_the_terminal(run, tmp_path):
         (["inspect", SAMPLES], "cannot read manifest.json"),
         (["predict", SAMPLES, "--gamma", "2"], "gamma=2.0 is not valid"),
         (["export", "a.onnx", "--data", "nowhere", "--unseen", "--out", "b"], "does not exist"),
-        (["serve", "--workers", "0"], "--workers must be at least 1"),
+        (["serve", "--workers", "-1"], "--workers must be at least 0"),
     ],
 )
 def test_a_mistake_gets_one_line(run, arguments, cause):
