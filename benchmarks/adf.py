@@ -55,21 +55,11 @@ def resnet() -> Subject:
     return Subject(out, unseen, 48, timm.create_model(name, pretrained=True).eval())
 
 
-def vit() -> Subject:
-    """With a given rate and few images, since fitting takes every pass of every image."""
-    folder, out = data_folder() / "imagenette", BUILD / "vit-adf"
-    photos, options = open_set(folder / "train"), {"adf": True, "dropout_rate": 0.05}
-    options |= {"calibration": photos[1::60], "dropout_layers": 3, "expect_accuracy": 0}
-    demur.export_bundle("hf:google/vit-base-patch16-224", photos[::30], out, **options)
-    return Subject(out, open_set(folder / "val")[::125], 16)
-
-
 SUBJECTS: dict[str, Callable[[], Subject]] = {
     "MLP": paper_network,
     "CNN": lambda: Subject(None, datasets.mnist_test()[:200], 200),
     "steering": steering,
     "ResNet-18": resnet,
-    "ViT": vit,
 }
 
 
@@ -90,6 +80,7 @@ def agreement(subject: Subject) -> None:
     rows = [("noise", "median ratio", "within 3×", "uncorrected", "model variance, noisy image")]
     for noise in NOISE:
         sampled = sampler.variance(images, noise, subject.draws)[..., 0].numpy()
+        sampled = sampled.clip(min=1e-30)  # A frame may switch off every unit.
         ratios = variances(images, noise_std=noise)["data"] / sampled
         few = slice(max(2, len(images) // 4))
         raw = variances(images[few], noise_std=noise, corrected=False)["data"] / sampled[few]

@@ -89,3 +89,15 @@ def test_a_folder_of_photos_becomes_a_service_that_refuses_dogs(large_data, tmp_
     assert bundle.manifest.calibration.accuracy > 0.85
     dogs = demur.load(tmp_path / "flowers").predict_many(image_files(large_data / "imagewoof")[::4])
     assert np.mean(["unfamiliar" in answer["reasons"] for answer in dogs]) > 0.85
+
+
+def test_a_vision_transformer_converts_to_adf_and_runs(mnist, tmp_path):
+    shape = {"img_size": 28, "patch_size": 7, "in_chans": 1, "num_classes": 10}
+    vit = pytest.importorskip("timm").models.VisionTransformer(
+        embed_dim=24, depth=2, num_heads=2, **shape
+    )
+    options = {"calibration": mnist[60:130], "expect_accuracy": 0, "dropout_layers": 6}
+    demur.export_bundle(vit, mnist[:60], tmp_path, adf=True, dropout_rate=0.1, **options)
+    variance = demur.load(tmp_path).predict(mnist[200].source, method="adf")["variance"]
+    assert min(variance["data"]) > 0
+    assert min(variance["model"]) > 0

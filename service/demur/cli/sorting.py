@@ -117,7 +117,7 @@ def _words(record: Record) -> str:
     verdict = f"outlier ({', '.join(record['reasons'])})" if record["outlier"] else "ok"
     confidence = f"{record['confidence']:.3f}  " if "confidence" in record else ""
     members = f"  {{{', '.join(record['prediction_set'])}}}" if "prediction_set" in record else ""
-    return f"{verdict:<31}  {confidence}{_answer(record)}{members}"
+    return f"{_answer(record):<16}  {confidence}{verdict}{members}"
 
 
 def _cells(record: Record) -> list[str]:
