@@ -91,10 +91,8 @@ class Loop:
                     if node in self._dropping:
                         if node.args[0] not in masked:
                             x, width = inputs[0], inputs[0].mean.shape[1]
-                            own, mask = (
-                                mask[:width].view(-1, *[1] * (x.mean.dim() - 2)),
-                                mask[width:],
-                            )
+                            own = mask[:width].view(-1, *[1] * (x.mean.dim() - 2))
+                            mask = mask[width:]
                             masked[node.args[0]] = Gaussian(x.mean * own, x.variance * own.square())
                         inputs = [masked[node.args[0]]]
                     values[node] = self._step(node, *inputs)

@@ -19,11 +19,9 @@ def views(image: np.ndarray, random: np.random.Generator) -> list[Image.Image]:
 
 def scores(predictor: Predictor, examples: list[Example]) -> dict[str, tuple[float, float]]:
     """Each way's error and NLL."""
-    random, temperature, pmfs = (
-        np.random.default_rng(0),
-        predictor.manifest.sampling.temperature,
-        [],
-    )
+    random = np.random.default_rng(0)
+    temperature = predictor.manifest.sampling.temperature
+    pmfs = []
     for example in examples:
         five = views(example.source, random)
         alone = list(predictor.predict_many(five, logits=True))

@@ -87,3 +87,13 @@ def test_retry_after_is_honoured_for_as_long_as_patience_lasts(monkeypatch):
 def test_the_client_loads_no_heavy_library():
     code = "import sys, demur; demur.Client(); print({'torch', 'onnxruntime'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_mistakes_are_named_and_spoil_no_other_answer(server, digits):
+    with demur.Client(server.url, api_key="read from a file\n") as client:
+        huge, empty, seven = client.predict_many([bytes(2**28), (), SEVEN])
+        assert (huge.code, empty.code, seven["class"]) == ("body_too_large", "empty_body", "7")
+        for one in (SEVEN, np.zeros((28, 28, 3), np.uint8)):
+            for several in (client.predict_many, client.fuse, digits.predict_many):
+                with pytest.raises(DemurError, match="put it in a list"):
+                    list(several(one))

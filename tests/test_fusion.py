@@ -35,10 +35,8 @@ def test_unfamiliar_views_are_left_out_and_reported(digits, fashion):
 
 
 def test_the_covariance_holds_the_terms_between_views(digits, mnist):
-    seen, sampling = (
-        _Seen(digits, [e.source[..., None] for e in mnist[:3]]),
-        digits.manifest.sampling,
-    )
+    seen = _Seen(digits, [e.source[..., None] for e in mnist[:3]])
+    sampling = digits.manifest.sampling
     features = with_bias(activations(seen._outputs, digits.head.weights).features).double()
     (curvature,) = digits.head.posterior.last.statistics_so_far()
     posterior = (curvature.double() + sampling.prior_precision * torch.eye(65)).inverse()

@@ -11,7 +11,7 @@ from torch import Tensor
 from demur import answers
 from demur.classifier import Classifier, Verdicts, activations
 from demur.errors import DemurError, TooLargeError, UnprocessableError
-from demur.images.preprocessing import ImageLike, Pixels
+from demur.images.preprocessing import ImageLike, Pixels, check_several
 from demur.predictor import Predictor, latency_since
 from demur.schema import Fused, Options, View
 from demur.uncertainty.fusion import pooled
@@ -24,6 +24,7 @@ def fuse(
     predictors: Predictor | Sequence[Predictor], views: Sequence[ImageLike], **options: Any
 ) -> Fused:
     """Every classifier sees every view. The first one's threshold decides what is `ambiguous`."""
+    check_several(views)
     predictors = [predictors] if isinstance(predictors, Predictor) else predictors
     check_fusion(predictors, len(views), parsed := Options.parse(options))
     pixels = [[p.manifest.input.pixels(view) for view in views] for p in predictors]
@@ -69,7 +70,7 @@ def fuse_pixels(
         strangeness=np.zeros(1),
         familiarity=familiarity[[len(familiarity) // 2]],
         ambiguous=pmf.max(1) < gamma,
-        # Or a foreign object would need only one lucky view to pass.
+        # Or among many views of a foreign object, one lucky one would be enough.
         unfamiliar=np.array([unfamiliar.mean() > 0.5]),
     )
     latency = latency_since(start, extracted)

@@ -14,7 +14,7 @@ from demur.classifier import Classifier
 from demur.details import add_details
 from demur.errors import DemurError, ModelError
 from demur.graph.runner import CUDA_PROVIDER, Runner, cuda_provider_installed
-from demur.images.preprocessing import Frames, Pixels
+from demur.images.preprocessing import Frames, Pixels, check_several
 from demur.images.streaming import batch_size, decoded_batches
 from demur.offers import check_options, noise_std
 from demur.passes import Passes
@@ -82,8 +82,7 @@ class Predictor:
     ) -> Iterator[Answer | DemurError]:
         """A result for each image, in order. One that fails yields its error."""
         check_options(parsed := Options.parse(options), self.manifest)
-        if isinstance(images, str | bytes):
-            raise DemurError("predict_many takes several images: for one, use predict.")
+        check_several(images)
         for batch in decoded_batches(images, self.manifest.input.pixels, self.batch_size):
             readable = [item for item, _ in batch if not isinstance(item, DemurError)]
             results = iter(self.predict_pixels(readable, parsed) if readable else ())
@@ -133,26 +132,19 @@ class Predictor:
         if isinstance(head, Regressor):
             assert self._passes is not None
             spread, extracted = self._passes.spread(images, noise, options), perf_counter()
-            batch = head.judge(*spread, noise, options)
-            return list(
-                answers.estimates(batch, labels, self.identity, latency_since(start, extracted))
-            )
+            batch, latency = head.judge(*spread, noise, options), latency_since(start, extracted)
+            return list(answers.estimates(batch, labels, self.identity, latency))
         if self._passes and options.method in ("dropout", "adf"):
             passed, extracted = self._passes.run(images, noise, options.passes), perf_counter()
-            verdicts = head.judge_passes(passed, noise, options)
-            return list(
-                answers.predictions(
-                    verdicts, labels, self.identity, latency_since(start, extracted)
-                )
-            )
-        outputs, extracted = self.runner.run(images), perf_counter()
-        verdicts = head.judge(outputs, options)
-        results: list[Answer | DemurError] = list(
-            answers.predictions(verdicts, labels, self.identity, latency_since(start, extracted))
-        )
+            outputs, verdicts = passed.outputs, head.judge_passes(passed, noise, options)
+        else:
+            outputs, extracted = self.runner.run(images), perf_counter()
+            verdicts = head.judge(outputs, options)
+        latency = latency_since(start, extracted)
+        results = list(answers.predictions(verdicts, labels, self.identity, latency))
         if options.logits or options.coverage or options.spread:
             add_details(results, head, outputs, options)
-        return results
+        return [*results]
 
 
 def latency_since(start: float, extracted: float) -> Latency:

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from demur.errors import DemurError, UnprocessableError
 
+MAX_BODY_BYTES = 256 * 2**20
 MAX_SAMPLES = 100_000
 MAX_PASSES = 1024
 TOP_CLASSES = 5

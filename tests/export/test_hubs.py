@@ -70,10 +70,8 @@ def test_hugging_face(kind, tmp_path):
 def test_torchvision_with_a_fine_tuned_checkpoint(name, tmp_path):
     models = pytest.importorskip("torchvision").models
     torch.manual_seed(0)
-    network, transform = (
-        models.get_model(name, num_classes=3),
-        models.get_model_weights(name).DEFAULT.transforms(),
-    )
+    network = models.get_model(name, num_classes=3)
+    transform = models.get_model_weights(name).DEFAULT.transforms()
     images = torch.stack(list(map(transform, PHOTOS)))
     torch.optim.swa_utils.update_bn([images], network)  # Untrained, it would ignore its input.
     torch.save(network.state_dict(), tmp_path / "tuned.pth")

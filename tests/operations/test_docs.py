@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -26,18 +27,19 @@ COMMANDS = [
     for line in text.splitlines()
     if language == "sh" and re.match(r"(\w+=\S+ )?(demur|curl) ", line) and "[" not in line
 ]
-OTHER_INPUTS = re.compile(r"timm:|hf:|--task regression|--max-miss|--against|\bdemur serve")
+OTHER_INPUTS = re.compile(
+    r"timm:|hf:|--task regression|--max-miss|--max-error 0|--against|\bdemur serve"
+)
 """Commands that need a download, other data or a port. Other tests run their like."""
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, mlp_onnx, mlp_bundle, mnist, fashion):
+def folder(tmp_path_factory, mlp_onnx, mlp_bundle, mnist):
     root = tmp_path_factory.mktemp("manual")
     sets = {
         "train": mnist[:1000],
         "val": mnist[1000:2600],
         "photos": mnist[2600:2620],
-        "other": fashion[:50],
     }
     for name, examples in sets.items():
         write_folder(root / name, examples)
@@ -55,7 +57,7 @@ def in_folder(folder, mlp_bundle, program, text):
     root, address = folder
     shutil.rmtree(root / "my-model", ignore_errors=True)
     shutil.copytree(mlp_bundle, root / "my-model")
-    tools = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}  # noqa: PTH120
+    tools = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     return run(
         program, "-c", text.replace("127.0.0.1:8000", address), cwd=root, env=os.environ | tools
     )

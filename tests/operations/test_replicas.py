@@ -24,10 +24,8 @@ def test_a_rolling_restart_behind_nginx_fails_no_request(tmp_path):
     )
     main = f"daemon off; pid pid; events {{}} http {{ access_log off; {folders} {site} }}"
     (tmp_path / "nginx.conf").write_text(main)
-    nginx, url = (
-        ["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"],
-        f"http://127.0.0.1:{front}",
-    )
+    nginx = ["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]
+    url = f"http://127.0.0.1:{front}"
     with ExitStack() as stack:
         replicas = [stack.enter_context(Server("--port", port)) for port in backs]
         stack.enter_context(started(nginx, f"{url}/readyz"))
@@ -54,7 +52,7 @@ serve.run(application({"replicas": "2"}))
 for _ in sys.stdin:
     (details,) = serve.context._get_global_client().get_serve_details()["applications"].values()
     replicas = details["deployments"]["demur"]["replicas"]
-    print(*(replica["pid"] for replica in replicas if replica["state"] == "RUNNING"), flush=True)
+    print("Running:", *(replica["pid"] for replica in replicas if replica["state"] == "RUNNING"), flush=True)
 serve.shutdown()
 """
 
@@ -69,7 +67,8 @@ def test_two_ray_replicas_serve_and_one_can_be_killed():
 
         def replicas():
             print(file=cluster.stdin, flush=True)
-            return set(map(int, cluster.stdout.readline().split()))
+            line = next(line for line in cluster.stdout if line.startswith("Running:"))
+            return set(map(int, line.split()[1:]))
 
         def serving():
             """The replicas that have made predictions, each known by when its series began."""

@@ -55,10 +55,8 @@ def test_a_bad_version_leaves_the_old_one_in_service(live, mlp_bundle, harm):
     bundle, folder = read_bundle(mlp_bundle), live.folder / "net"
     good = publish(folder, bundle, harm).manifest.version
     wait_until(lambda: versions(live) == {good} and not live.metric("demur_bundle_rejected"))
-    before, weights = (
-        live.metric("demur_bundle_loads_total", result="rejected"),
-        bundle.arrays["weights"],
-    )
+    before = live.metric("demur_bundle_loads_total", result="rejected")
+    weights = bundle.arrays["weights"]
     if harm == "damaged":
         (folder / "head.npz").write_bytes(b"half a copy")
     elif harm == "deleted":

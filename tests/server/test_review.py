@@ -34,10 +34,8 @@ def post(server, files):
 
 
 def test_labelled_tables_give_the_real_error_rate(reviewed, mnist):
-    truth, folder = (
-        {encoded(e.source): e.label for e in mnist[2000:2200]},
-        reviewed.root / "kept/net",
-    )
+    truth = {encoded(e.source): e.label for e in mnist[2000:2200]}
+    folder = reviewed.root / "kept/net"
     files = list(truth)
     answers = post(reviewed, files[:100]) + post(reviewed, files[100:])
     flagged = {file for file, answer in zip(files, answers, strict=True) if answer["outlier"]}

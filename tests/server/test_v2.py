@@ -25,10 +25,8 @@ def test_json_in_and_out_agree_with_v1_and_with_the_metadata(server, digits):
     assert [(o["name"], o["datatype"], o["shape"]) for o in reply["outputs"]] == [
         (o["name"], o["datatype"], [2, *o["shape"][1:]]) for o in metadata["outputs"]
     ]
-    data, expected = (
-        {o["name"]: o["data"] for o in reply["outputs"]},
-        list(digits.predict_many(FILES)),
-    )
+    data = {o["name"]: o["data"] for o in reply["outputs"]}
+    expected = list(digits.predict_many(FILES))
     assert (data["decision"], data["outlier"]) == (["7", ""], [False, True])
     assert data["reasons"] == [",".join(answer["reasons"]) for answer in expected]
     assert data["pmf"] == pytest.approx(np.ravel([a["pmf"] for a in expected]), abs=1e-5)

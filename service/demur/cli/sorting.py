@@ -131,7 +131,7 @@ def _cells(record: Record) -> list[str]:
             "confidence": f"{record['confidence']:.6g}" if "confidence" in record else "",
             "familiarity": f"{record['familiarity']:.6g}",
         }
-    return [spreadsheet_safe(cells.get(column, "")) for column in _COLUMNS]
+    return [spreadsheet_safe(printable(cells.get(column, ""))) for column in _COLUMNS]
 
 
 def _copy(file: Path, wanted: Path) -> None:

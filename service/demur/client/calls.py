@@ -12,11 +12,20 @@ from urllib.parse import quote
 import httpx
 import numpy as np
 
-from demur.errors import DemurError, UnavailableError
+from demur.errors import DemurError, TooLargeError, UnavailableError
 from demur.images.decoding import damaged
-from demur.images.preprocessing import Frames, ImageLike, frames_of, read_file, stored
+from demur.images.preprocessing import (
+    Frames,
+    ImageLike,
+    check_several,
+    frames_of,
+    read_file,
+    stored,
+)
+from demur.schema import MAX_BODY_BYTES
 
 _FILES_A_REQUEST, _BYTES_A_REQUEST = 64, 2**22
+_FORM_BYTES = 2**14
 _TIMEOUT = httpx.Timeout(300, connect=10)
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TRY_AGAIN = (429, 503)
@@ -48,9 +57,13 @@ class Service:
     def __init__(self, url: str, model: str | None, api_key: str | None, patience: float) -> None:
         """`url` is the service's, or one model's on it."""
         base = url.rstrip("/").removesuffix("/batch").removesuffix("/predict").removesuffix("/v1")
-        if "/v1/models/" not in base:
+        if model is not None or "/v1/models/" not in base:
+            base = base.partition("/v1/models/")[0]
             base += "/v1" if model is None else f"/v1/models/{quote(model, safe='')}"
         self._route, self._patience = f"{base}/predict", patience
+        api_key = (api_key or "").strip()
+        if not (api_key.isascii() and api_key.isprintable()):  # httpx would repeat it in its error.
+            raise DemurError("An API key holds only visible ASCII characters.")
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.settings: dict[str, Any] = {"headers": headers, "timeout": _TIMEOUT}
 
@@ -62,7 +75,9 @@ class Service:
     def fusion(
         self, views: Sequence[ImageLike], also: Sequence[str], options: dict[str, Any]
     ) -> Call:
-        return self.call("/fused", uploads_of(list(views)), options | {"also": list(also)})
+        check_several(views)
+        names = [also] if isinstance(also, str) else list(also)
+        return self.call("/fused", uploads_of(list(views)), options | {"also": names})
 
 
 @dataclass
@@ -82,8 +97,7 @@ class Batch:
 
 
 def batches(images: Iterable[Frames]) -> Iterator[Batch]:
-    if isinstance(images, str | bytes):
-        raise DemurError("predict_many takes several images: for one, use predict.")
+    check_several(images)
     batch = Batch()
     for image in images:
         try:
@@ -92,7 +106,10 @@ def batches(images: Iterable[Frames]) -> Iterator[Batch]:
             batch.faults.append(error.detached())
             continue
         size = sum(map(len, batch.files + files))
-        if batch.files and (len(batch.files) >= _FILES_A_REQUEST or size > _BYTES_A_REQUEST):
+        # The service knows only files, so each answer in a request must take as many.
+        uneven = len(batch.files) != len(files) * batch.faults.count(None)
+        full = len(batch.files) >= _FILES_A_REQUEST or size > _BYTES_A_REQUEST
+        if batch.files and (full or uneven):
             yield batch
             batch = Batch()
         batch.files += files
@@ -101,7 +118,12 @@ def batches(images: Iterable[Frames]) -> Iterator[Batch]:
 
 
 def uploads_of(image: Frames) -> list[bytes]:
-    return [_as_file(frame) for frame in frames_of(image)]
+    files = [_as_file(frame) for frame in frames_of(image)]
+    if not files:
+        raise DemurError("No image was given.", "empty_body")
+    if sum(map(len, files)) > MAX_BODY_BYTES - _FORM_BYTES:
+        raise TooLargeError(f"It is over {MAX_BODY_BYTES // 2**20} MiB.", "body_too_large")
+    return files
 
 
 def result_of(response: httpx.Response) -> Any:

@@ -36,10 +36,8 @@ def evaluate_regression(
 ) -> RegressionEvaluation:
     manifest, arrays = bundle.manifest, bundle.arrays
     assert manifest.regression is not None
-    observer, shape = (
-        Observer(manifest.input, _Estimator(bundle, device)),
-        manifest.regression.shape,
-    )
+    observer = Observer(manifest.input, _Estimator(bundle, device))
+    shape = manifest.regression.shape
     flags: list[bool] = []
     totals, fitted, reused = np.zeros((5, shape[0])), 0, 0
     for chunk in observer.stream(examples, "Familiar"):

@@ -176,7 +176,8 @@ def with_intervals(
     clean = trial.run(some_of(tuning, manifest.input, _RATE_BATCHES))
     residuals = [clean.fit()] * len(RESIDUAL_LEVELS)
     if manifest.dropout.adf:  # Noise also shifts the mean, which no variance of ADF's covers.
-        few = some_of(tuning, manifest.input, _NOISY_BATCHES)
+        # No promise is made under noise, so these fits may use the other images too.
+        few = some_of(Observed.joined([tuning, held_out]), manifest.input, _NOISY_BATCHES)
         residuals[1:] = [trial.run(few, level).fit() for level in RESIDUAL_LEVELS[1:]]
     if manifest.fitting.layers:
         precisions = clean.errors.double().square().mean((0, 2)).clamp(min=1e-20).reciprocal()

@@ -22,7 +22,7 @@ SPLIT_FOLDERS = frozenset({"train", "val", "valid", "validation", "test"})
 def image_files(folder: Path) -> list[Path]:
     """Every image at any depth, sorted, without the hidden files that desktops leave about."""
     files: list[Path] = []
-    for parent, children, names in os.walk(folder, followlinks=True):
+    for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
         here = Path(parent).resolve()
         # A link to a folder above would list its images again and again.
         children[:] = [
@@ -54,8 +54,12 @@ def read_folder(folder: Path) -> list[Example]:
     ]
 
 
+def _refuse(error: OSError) -> None:
+    raise DataError(f"Cannot list {error.filename}: {error.strerror}.")
+
+
 def _is_image(path: Path) -> bool:
-    if path.suffix or not path.is_file():
+    if path.suffix[1:].isalpha() or not path.is_file():
         return path.suffix.lower() in IMAGE_SUFFIXES
     with suppress(OSError), path.open("rb") as file:  # Downloads often lose their suffix.
         return format_of(file.read(16)) is not None

@@ -136,6 +136,13 @@ def frames_of(source: Frames) -> Sequence[ImageLike]:
     return source if isinstance(source, tuple | list) else (source,)
 
 
+def check_several(images: object) -> None:
+    """One image can often be iterated too, as its letters or its rows."""
+    rows = isinstance(images, np.ndarray) and is_image_shape(images.shape)
+    if rows or isinstance(images, str | bytes | PathLike | Image.Image):
+        raise DemurError("This takes several images, and was given one: put it in a list.")
+
+
 def stacked(frames: Sequence[Pixels]) -> Pixels:
     return frames[0] if len(frames) == 1 else np.concatenate(frames, 2)
 

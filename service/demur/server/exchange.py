@@ -9,9 +9,9 @@ from typing import Self
 from starlette.requests import ClientDisconnect, Request
 
 from demur.errors import DemurError, TooLargeError, TooSlowError
+from demur.schema import MAX_BODY_BYTES
 from demur.server.intake import SMALL_BYTES, Claim, Intake
 
-MAX_BODY_BYTES = 256 * 2**20
 _GRACE_SHARE = 0.1
 _WATCH_SECONDS = 0.1
 

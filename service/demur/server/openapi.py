@@ -8,8 +8,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from demur.images.decoding import FORMATS, MAX_PIXELS
-from demur.schema import Answer, Failure, Fused, Options
-from demur.server.exchange import MAX_BODY_BYTES
+from demur.schema import MAX_BODY_BYTES, Answer, Failure, Fused, Options
 from demur.server.forms import FIELD, MAX_FILES
 from demur.server.keys import OPEN_PATHS
 from demur.server.responses import NPZ

@@ -65,7 +65,7 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(1, self._each_second)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._service.draining = True
+        self._service.probes.draining = True
         if sig == signal.SIGINT:
             self.config.timeout_lame_duck = CLOSING_SECONDS  # type: ignore[assignment]
         super().handle_exit(sig, frame)

@@ -47,7 +47,7 @@ function outputRows({ outputs, mean, interval }) {
   });
 }
 
-export function card({ name, curl, error, answer, picture, model }) {
+export function card({ name, curl = "", error, answer, picture, model }) {
   const article = document.querySelector("#answer").content.firstElementChild.cloneNode(true);
   const write = (selector, text) => { article.querySelector(selector).textContent = text; };
   write(".name", name);
@@ -69,6 +69,6 @@ export function card({ name, curl, error, answer, picture, model }) {
   article.querySelector("table").append(...(answer.pmf ? answer.top.map(classRow) : outputRows(answer)));
   const image = article.querySelector("img");
   image.onload = () => URL.revokeObjectURL(image.src);
-  image.src = URL.createObjectURL(picture);
+  if (picture) image.src = URL.createObjectURL(picture);
   return article;
 }

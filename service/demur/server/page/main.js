@@ -25,7 +25,7 @@ async function answered(model, files) {
   const curl = ["curl", ...(key ? ['-H "Authorization: Bearer $KEY"'] : []), ...parts, quoted(url)].join(" ");
   try {
     const answer = await (await ask(url + (model.regression ? "" : "?spread=true"), files)).json();
-    const picture = await (await ask(route(model, "input"), files.slice(0, 1))).blob();
+    const picture = await ask(route(model, "input"), files.slice(0, 1)).then((reply) => reply.blob(), () => null);
     return card({ name, curl, answer, picture, model });
   } catch (error) {
     return card({ name, curl, error: error.message });
@@ -74,8 +74,12 @@ $("#key").onsubmit = (event) => {
 $("#report").onclick = async (event) => {
   if (!key) return;
   event.preventDefault();
-  const report = URL.createObjectURL(await (await ask(event.target.href)).blob());
-  Object.assign(document.createElement("a"), { href: report, download: "report.html" }).click();
+  try {
+    const report = URL.createObjectURL(await (await ask(event.target.href)).blob());
+    Object.assign(document.createElement("a"), { href: report, download: "report.html" }).click();
+  } catch (error) {
+    $("#answers").prepend(card({ name: "The report", error: error.message }));
+  }
 };
 $("#pick").onclick = () => $("#files").click();
 $("#files").onchange = ({ target }) => {
