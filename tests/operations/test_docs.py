@@ -11,6 +11,7 @@ import pytest
 
 from demur.bundle import artifacts_folder
 from demur.cli.arguments import parser
+from demur.images.sets import open_set
 from tests.files import encoded, write_folder
 from tests.operations.programs import ROOT, run
 from tests.serving import Server
@@ -34,11 +35,11 @@ OTHER_INPUTS = re.compile(
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, mlp_onnx, mlp_bundle, mnist):
+def folder(tmp_path_factory, mlp_onnx, mlp_bundle, mnist, large_data):
     root = tmp_path_factory.mktemp("manual")
     sets = {
         "train": mnist[:1000],
-        "val": mnist[1000:2600],
+        "val": open_set(large_data / "mnist/train-images-idx3-ubyte.gz")[-6000:],
         "photos": mnist[2600:2620],
     }
     for name, examples in sets.items():

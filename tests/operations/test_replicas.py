@@ -52,7 +52,8 @@ serve.run(application({"replicas": "2"}))
 for _ in sys.stdin:
     (details,) = serve.context._get_global_client().get_serve_details()["applications"].values()
     replicas = details["deployments"]["demur"]["replicas"]
-    print("Running:", *(replica["pid"] for replica in replicas if replica["state"] == "RUNNING"), flush=True)
+    running = [replica["pid"] for replica in replicas if replica["state"] == "RUNNING"]
+    print("Running:", *running, flush=True)
 serve.shutdown()
 """
 
