@@ -8,7 +8,7 @@ serve: $(INSTALLED)
 	$(BIN)/demur serve
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-operations: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[operations]'

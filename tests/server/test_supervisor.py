@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -86,6 +87,8 @@ def test_a_hung_worker_is_replaced():
 def test_workers_end_with_their_supervisor():
     with Server() as server:
         (worker,) = server.workers()
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(1.2)  # A heartbeat that is left unread turns the channel's end into an error.
         server.process.kill()
     status = Path(f"/proc/{worker}/status")
     wait_until(lambda: not status.exists() or "zombie" in status.read_text())

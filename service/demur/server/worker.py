@@ -80,16 +80,20 @@ class _Server(uvicorn.Server):
     def _adopt_connections(self) -> None:
         """All that are waiting, since under load the loop may not come back here soon."""
         loop = asyncio.get_running_loop()
-        with suppress(BlockingIOError):
+        try:
             while (received := socket.recv_fds(self._channel, 1, 1))[0]:
                 for descriptor in received[1]:
                     accepted = socket.socket(fileno=descriptor)
                     task = loop.create_task(loop.connect_accepted_socket(self._protocol, accepted))
                     self._adoptions.add(task)
                     task.add_done_callback(self._adoptions.discard)
-            # The supervisor is gone, or this worker has stopped taking connections.
-            loop.remove_reader(self._channel)
-            self.should_exit = True
+        except BlockingIOError:
+            return
+        except ConnectionResetError:  # It was killed with a heartbeat unread.
+            pass
+        # The supervisor is gone, or this worker has stopped taking connections.
+        loop.remove_reader(self._channel)
+        self.should_exit = True
 
     def _protocol(self) -> asyncio.Protocol:
         return Connection(self.config, self.server_state, app_state={})
