@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: serve test test-operations lint hub
 
@@ -8,11 +9,11 @@ serve: $(INSTALLED)
 	$(BIN)/demur serve
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 test-operations: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[operations]'
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/operations
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PYTEST) tests/operations
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
