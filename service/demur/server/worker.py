@@ -53,6 +53,10 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
+        # Only now are signals handled, so only now may the supervisor call this worker ready.
+        predictors = [line.version.predictor for line in self._service.catalogue.pipelines.values()]
+        models = [f"{p.name} {p.manifest.version}: {p.hardware}" for p in predictors]
+        self._channel.sendall(json.dumps({"models": models}).encode() + b"\n")
         self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel, self._adopt_connections)
         self._each_second()
@@ -113,9 +117,6 @@ def work(settings: Settings, slot: int, channel: socket.socket) -> None:
     # Otherwise every full collection walks all that torch imported, for tens of milliseconds.
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)  # Or a long queue would be walked again and again.
-    predictors = [pipeline.version.predictor for pipeline in service.catalogue.pipelines.values()]
-    models = [f"{p.name} {p.manifest.version}: {p.hardware}" for p in predictors]
-    channel.sendall(json.dumps({"models": models}).encode() + b"\n")
     _Server(service, channel, settings.drain_seconds).run()
 
 
