@@ -44,3 +44,37 @@ def test_a_silent_client_is_dropped_unless_it_is_waiting_for_an_answer(sent, clo
     client, accepted = socket.socketpair()
     with client:
         asyncio.run(scenario(client, accepted))
+
+
+@pytest.mark.parametrize(
+    ("sent", "writes"),
+    [
+        (b"GET / HTTP/1.1\r\n\r\n", [(b"200", b"hello")]),
+        (b"HEAD / HTTP/1.1\r\n\r\n", [(b"200", b"")]),
+        (b"GET / HTTP/1.1\r\nExpect: 100-continue\r\n\r\n", [(b"100", b""), (b"200", b"hello")]),
+    ],
+)
+def test_a_reply_is_one_write(sent, writes):
+    async def hello(scope, receive, send):
+        await receive()
+        await Response("hello")(scope, receive, send)
+
+    async def scenario(client, accepted):
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: Connection(
+                uvicorn.Config(hello, ws="none", log_config=None), ServerState(), {}
+            ),
+            accepted,
+        )
+        written = []
+        transport.write = written.append
+        client.sendall(sent)
+        await asyncio.sleep(0.05)
+        transport.abort()
+        await asyncio.sleep(0.01)
+        return written
+
+    client, accepted = socket.socketpair()
+    with client:
+        written = asyncio.run(scenario(client, accepted))
+    assert [(data[9:12], data.partition(b"\r\n\r\n")[2]) for data in written] == writes

@@ -1,9 +1,10 @@
-"""Run concurrent requests together, taking whatever is waiting and never waiting for more."""
+"""Run concurrent requests together, taking whatever has arrived and never waiting for more."""
 
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from time import perf_counter
 from typing import Generic, TypeVar
 
@@ -34,48 +35,67 @@ class Batcher(Generic[Kind, Job, Result]):
         self.jobs_a_second = 0.0
         self._run = run
         self._on_depth = on_depth
-        self._waiting: dict[Kind, OrderedDict[asyncio.Future[Result], Job]] = {}
+        self._waiting: dict[Kind, OrderedDict[asyncio.Future[list[Result]], list[Job]]] = {}
         self._thread = ThreadPoolExecutor(1, "network")
         self._draining: asyncio.Task[None] | None = None
+        self._gathering = False
         self._last_kind: Kind | None = None
         self._seconds_per_job = self._recent_jobs = self._recent_seconds = 0.0
 
-    async def submit(self, kind: Kind, job: Job) -> Result:
-        """If this is cancelled before its batch starts, the job never runs."""
+    async def submit(self, kind: Kind, jobs: list[Job]) -> list[Result]:
+        """The jobs run together. If this is cancelled before their batch starts, they never run."""
         loop = asyncio.get_running_loop()
-        future: asyncio.Future[Result] = loop.create_future()
+        future: asyncio.Future[list[Result]] = loop.create_future()
         if (queue := self._waiting.get(kind)) is None:
             queue = self._waiting[kind] = OrderedDict()
-        queue[future] = job
-        self.depth += 1
+        queue[future] = jobs
+        self.depth += len(jobs)
         if self._draining is None:
             self._draining = loop.create_task(self._drain())
-        else:
+        elif not self._gathering:
             self._on_depth()
         try:
             return await future
         except asyncio.CancelledError:
-            if future in queue:
-                del queue[future]
-                self.depth -= 1
+            self.depth -= len(queue.pop(future, ()))
             raise
 
     async def _drain(self) -> None:
         while self._waiting:
+            await self._gather()
             kind = next(iter(self._waiting))
-            queue = self._waiting.pop(kind)
-            batch = [queue.popitem(last=False) for _ in range(min(len(queue), self.max_size))]
-            if queue:
-                self._waiting[kind] = queue
-            self.depth -= len(batch)
+            batch = self._take(kind)
             self._on_depth()
-            if wanted := {future: job for future, job in batch if not future.cancelled()}:
-                await self._answer(kind, wanted)
+            if batch:
+                await self._answer(kind, batch)
             await asyncio.sleep(0)  # Send these answers, and read new requests.
         self._draining = None
 
-    async def _answer(self, kind: Kind, batch: dict[asyncio.Future[Result], Job]) -> None:
-        jobs = list(batch.values())
+    async def _gather(self) -> None:
+        """Take in the requests that have already arrived. Each needs two turns of the loop."""
+        self._gathering, before = True, 1
+        while before < self.depth < self.max_size:
+            before = self.depth
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+        self._gathering = False
+
+    def _take(self, kind: Kind) -> dict[asyncio.Future[list[Result]], list[Job]]:
+        queue, batch, size = self._waiting.pop(kind), {}, 0
+        while queue and (not size or size + len(next(iter(queue.values()))) <= self.max_size):
+            future, jobs = queue.popitem(last=False)
+            size += len(jobs)
+            if not future.cancelled():
+                batch[future] = jobs
+        if queue:
+            self._waiting[kind] = queue
+        self.depth -= size
+        return batch
+
+    async def _answer(
+        self, kind: Kind, batch: dict[asyncio.Future[list[Result]], list[Job]]
+    ) -> None:
+        jobs = list(chain.from_iterable(batch.values()))
         try:
             if kind == self._last_kind and len(jobs) * self._seconds_per_job < _INLINE_SECONDS:
                 results = self._timed(kind, jobs)
@@ -87,9 +107,11 @@ class Batcher(Generic[Kind, Job, Result]):
                 if not future.cancelled():
                     future.set_exception(error)
         else:
-            for future, result in zip(batch, results, strict=True):
+            end = 0
+            for future, own in batch.items():
+                start, end = end, end + len(own)
                 if not future.cancelled():
-                    future.set_result(result)
+                    future.set_result(results[start:end])
 
     def _timed(self, kind: Kind, jobs: list[Job]) -> list[Result]:
         start = perf_counter()

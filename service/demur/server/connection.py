@@ -1,8 +1,15 @@
 """uvicorn's HTTP/1.1 protocol, with the limits that it lacks before a request reaches the app."""
 
+from asyncio import Transport
+from typing import cast
+
 import httptools
 import orjson
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from demur.errors import DemurError, HeadTooLargeError
 from demur.schema import failure
@@ -11,6 +18,26 @@ MAX_HEAD_BYTES = 64 * 1024
 # Longer than the 60 s after which load balancers drop idle connections, so that they close first.
 IDLE_SECONDS = 75
 _LAST_REQUEST_SECONDS = 1
+
+
+class _Joined:
+    """Sends a reply's head with its body. Each write is a system call, and wakes the client."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        transport = cycle.transport
+        self.close, self.is_closing, self._send = (
+            transport.close,
+            transport.is_closing,
+            transport.write,
+        )
+        self._awaits_head, self._head = cycle.scope["method"] != "HEAD", b""
+
+    def write(self, data: bytes) -> None:
+        if self._awaits_head and not data.startswith(STATUS_LINE[100]):
+            self._awaits_head, self._head = False, data
+        else:
+            self._send(self._head + data)
+            self._head = b""
 
 
 class Connection(HttpToolsProtocol):
@@ -36,6 +63,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self.cycle.transport = cast(Transport, _Joined(self.cycle))
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():

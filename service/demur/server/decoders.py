@@ -11,7 +11,7 @@ from demur.server.budget import Budget
 from demur.server.documents import as_file
 
 # Up to these sizes, decoding is quicker than handing it to a thread.
-_INLINE_BYTES, _INLINE_PIXELS = 8192, 128 * 128
+INLINE_BYTES, _INLINE_PIXELS = 8192, 128 * 128
 _SMALL_PIXELS = 2_100_000
 _BACKLOG_BUDGETS = 10
 _NICENESS = 4
@@ -31,7 +31,7 @@ class Decoders:
 
     async def small(self, upload: bytes, preprocessing: Preprocessing) -> Pixels | int:
         """For a large image, only the memory that it needs."""
-        if len(upload) <= _INLINE_BYTES:
+        if len(upload) <= INLINE_BYTES:
             result = _decode_within(_INLINE_PIXELS, upload, preprocessing)
             if not isinstance(result, int):
                 return result

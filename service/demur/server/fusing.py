@@ -32,9 +32,10 @@ class Fusing:
                 for p in predictors
             ]
             decoded = perf_counter()
-            answer: Fused = await self._lane.batcher.submit(options, (predictors, pixels))
+            answers: list[Fused] = await self._lane.batcher.submit(options, [(predictors, pixels)])
         finally:
             self._lane.admitted -= 1
+        (answer,) = answers
         latency, total = answer["latency_ms"], milliseconds(perf_counter() - start)
         latency["decode"] = milliseconds(decoded - start)
         latency["queue"] = round(max(0, total - latency["total"] - latency["decode"]), 3)

@@ -15,7 +15,7 @@ from demur.offers import check_options
 from demur.predictor import Predictor
 from demur.schema import Answer, Options, milliseconds
 from demur.server.batching import Batcher
-from demur.server.decoders import Decoders
+from demur.server.decoders import INLINE_BYTES, Decoders
 from demur.server.metrics import Metrics, ModelMetrics
 from demur.server.review import Review
 
@@ -112,16 +112,11 @@ class Pipeline:
         inputs = _inputs(uploads, request.version.predictor.manifest, single)
         lane = self._lane_with_room(request)
         lane.admitted += (size := min(len(inputs), lane.batcher.max_size))
+        results: list[Result] = []
         try:
-            if len(inputs) == 1:
-                results = [await self._answer(lane, request, inputs[0], patient=False)]
-            else:
-                results = []
-                for start in range(0, len(inputs), size):
-                    part = inputs[start : start + size]
-                    results += await asyncio.gather(
-                        *(self._answer(lane, request, frames, patient=True) for frames in part)
-                    )
+            for start in range(0, len(inputs), size):
+                part = inputs[start : start + size]
+                results += await self._answers(lane, request, part, patient=len(inputs) > 1)
         finally:
             lane.admitted -= size
         if self._review and options.method == "calibrated":  # Other methods flag otherwise.
@@ -137,9 +132,22 @@ class Pipeline:
         lane.check_room()
         return lane
 
-    async def _answer(
+    async def _answers(
+        self, lane: Lane, request: _Request, inputs: list[list[bytes]], patient: bool
+    ) -> list[Result]:
+        decodings = (self._job(lane, request, uploads, patient) for uploads in inputs)
+        # A task for each would cost as much as decoding a tiny image does.
+        if len(inputs) == 1 or all(len(uploads[0]) <= INLINE_BYTES for uploads in inputs):
+            jobs = [await decoding for decoding in decodings]
+        else:
+            jobs = await asyncio.gather(*decodings)
+        readable = [job for job in jobs if isinstance(job, _Job)]
+        answers = iter(await lane.batcher.submit(request, readable) if readable else ())
+        return [next(answers) if isinstance(job, _Job) else job for job in jobs]
+
+    async def _job(
         self, lane: Lane, request: _Request, uploads: list[bytes], patient: bool
-    ) -> Result:
+    ) -> _Job | DemurError:
         received, frames = perf_counter(), []
         preprocessing = request.version.predictor.manifest.input
         try:
@@ -153,9 +161,7 @@ class Pipeline:
             raise
         except DemurError as error:
             return error.detached()
-        job = _Job(stacked(frames), received, perf_counter())
-        result: Result = await lane.batcher.submit(request, job)
-        return result
+        return _Job(stacked(frames), received, perf_counter())
 
     def _report_depth(self) -> None:
         self._queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)

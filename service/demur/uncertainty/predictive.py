@@ -31,9 +31,8 @@ def standard_noise(classes: int, samples: int, seed: int) -> Tensor:
 
 def sample_logits(mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
     """Eq. 14: [B, M, K]. With the samples innermost, reductions over classes vectorise."""
-    if root.dim() == 2:
-        return torch.addcmul(mean[..., None], root[..., None], noise)
-    return mean[..., None] + root @ noise
+    deviations = root.unsqueeze(2) * noise if root.dim() == 2 else root @ noise
+    return deviations.add_(mean.unsqueeze(2))  # addcmul would not vectorise these broadcasts.
 
 
 def vote_shares(mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
