@@ -10,6 +10,7 @@ from PIL import Image
 import demur
 from demur.bundle import artifacts_folder
 from demur.errors import DemurError
+from demur.schema import Options
 from tests.networks import graph
 
 SEVEN = artifacts_folder() / "samples/seven.png"
@@ -66,6 +67,16 @@ def test_cuda_gives_the_cpus_answers(method, mnist, fashion):
             expected["pmf"], abs=2e-3 if method == "votes" else 1e-4
         )
         assert found["reasons"] == expected["reasons"] or abs(found["confidence"] - 0.9) < 3e-3
+
+
+def test_outputs_left_on_the_device_give_the_same_verdicts(digits, mnist):
+    pixels = np.array([example.source for example in mnist[:50]])[..., None]
+    in_place = list(map(torch.from_dlpack, digits.runner.run_on_device(pixels)))
+    found, expected = (
+        digits.head.judge(x, Options()) for x in (in_place, digits.runner.run(pixels))
+    )
+    assert found.pmf == pytest.approx(expected.pmf, abs=1e-6)
+    assert found.strangeness == pytest.approx(expected.strangeness, abs=1e-4)
 
 
 def test_importing_is_lazy():

@@ -1,5 +1,6 @@
 """The classification head: a network's features in, a PMF and a verdict out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from demur.bundle import Arrays
-from demur.graph.runner import Outputs
 from demur.manifest import PAPER_THRESHOLD, Manifest
 from demur.packing import from_arrays, load_posteriors, optional
 from demur.passes import Passed
@@ -20,6 +20,9 @@ from demur.uncertainty.predictive import mean_softmax, sample_logits, standard_n
 from demur.uncertainty.variances import Correction, Spread
 
 PAPER_PRIOR_PRECISION = 1.0
+
+Features = Sequence[NDArray[np.float32] | Tensor]
+"""A feature graph's outputs, on the host or still on the GPU."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,9 @@ def logit_moments(passed: Passed, weights: Tensor) -> tuple[Tensor, Tensor | Non
     return logits, None if variances is None else (variances[..., 0] @ slopes.square())[..., None]
 
 
-def activations(outputs: Outputs, weights: Tensor) -> Activations:
+def activations(outputs: Features, weights: Tensor) -> Activations:
     """`outputs` are the thumbnail, the hidden taps and features, and any inner layers' tensors."""
-    thumbnail, layers, *inner = (torch.from_numpy(output).to(weights.device) for output in outputs)
+    thumbnail, layers, *inner = (torch.as_tensor(x, device=weights.device) for x in outputs)
     features = layers[:, 1 - weights.shape[1] :]
     logits = torch.addmm(weights[:, -1], features, weights[:, :-1].T)
     return Activations(thumbnail, layers, features, logits, inner)
@@ -66,7 +69,7 @@ class Classifier:
         self._correction = optional(Correction, "correction", arrays, device)
 
     @torch.inference_mode()
-    def judge(self, outputs: Outputs, options: Options) -> Verdicts:
+    def judge(self, outputs: Features, options: Options) -> Verdicts:
         images, votes = activations(outputs, self.weights), options.method == "votes"
         shares = (vote_shares if votes else mean_softmax)(
             *self.logit_gaussian(images, options), self.noise(options.samples)
@@ -115,7 +118,7 @@ class Classifier:
         return Verdicts(pmf, strangeness, familiarity, ambiguous, unfamiliar)
 
     @torch.inference_mode()
-    def softmax_samples(self, outputs: Outputs, options: Options) -> NDArray[np.float32]:
+    def softmax_samples(self, outputs: Features, options: Options) -> NDArray[np.float32]:
         """[B, M, K]: the ensemble behind the PMF."""
         gaussian = self.logit_gaussian(activations(outputs, self.weights), options)
         return sample_logits(*gaussian, self.noise(options.samples)).softmax(1).cpu().numpy()

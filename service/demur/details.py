@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from demur.classifier import PAPER_PRIOR_PRECISION, Classifier, activations
-from demur.graph.runner import Outputs
+from demur.classifier import PAPER_PRIOR_PRECISION, Classifier, Features, activations
 from demur.schema import Logits, Options, Prediction
 from demur.uncertainty.fusion import as_covariance
 from demur.uncertainty.intervals import conformal_rank
@@ -16,7 +15,7 @@ _SPREAD = (0.05, 0.95)
 
 
 def add_details(
-    answers: list[Any], classifier: Classifier, outputs: Outputs, options: Options
+    answers: list[Any], classifier: Classifier, outputs: Features, options: Options
 ) -> None:
     """An image at a time, since each of these can be large."""
     for row, answer in enumerate(answers):
@@ -32,7 +31,7 @@ def add_details(
 
 
 @torch.inference_mode()
-def _logits(classifier: Classifier, outputs: Outputs, options: Options) -> Logits:
+def _logits(classifier: Classifier, outputs: Features, options: Options) -> Logits:
     images, manifest = activations(outputs, classifier.weights), classifier.manifest
     if options.method == "votes":
         posterior, prior = classifier.published, PAPER_PRIOR_PRECISION
@@ -58,7 +57,7 @@ def prediction_set(classifier: Classifier, pmf: list[float], coverage: float) ->
 
 
 def _add_spread(
-    classifier: Classifier, outputs: Outputs, options: Options, answer: Prediction
+    classifier: Classifier, outputs: Features, options: Options, answer: Prediction
 ) -> None:
     (samples,), top = classifier.softmax_samples(outputs, options), answer["top"]
     order = np.argsort(np.negative(answer["pmf"]), kind="stable")[: len(top)]

@@ -15,6 +15,7 @@ MOST_CLASSES_COUNTED = 50
 
 CovarianceForm = Literal["blocks", "kronecker", "full"]
 Task = Literal["classification", "regression"]
+Precision = Literal["float32", "int8"]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -107,6 +108,14 @@ class Dropout(Record):
     largest: int = Field(description="The most values that one pass has in any tensor.")
 
 
+class Quantisation(Record):
+    """How the int8 graph compares with the float32 one, on unseen images."""
+
+    images: int
+    changed: float = Field(description="The share of images whose best guess differs.")
+    accuracy_loss: float
+
+
 class Regression(Record):
     """The figures are from the unseen, independent images that set the intervals."""
 
@@ -130,6 +139,7 @@ class Manifest(Record):
     thresholds: Thresholds = Thresholds()
     targets: Targets = Targets()
     calibration: Calibration | None = None
+    quantisation: Quantisation | None = None
     dropout: Dropout | None = None
     regression: Regression | None = None
     files: dict[str, str] = Field(default={}, description="The SHA-256 of each file.")

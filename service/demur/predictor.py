@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from demur import answers
 from demur.bundle import Bundle, Location, read_bundle
-from demur.classifier import Classifier
+from demur.classifier import Classifier, Features
 from demur.details import add_details
 from demur.errors import DemurError, ModelError
 from demur.graph.runner import CUDA_PROVIDER, Runner, cuda_provider_installed
@@ -136,15 +137,21 @@ class Predictor:
             return list(answers.estimates(batch, labels, self.identity, latency))
         if self._passes and options.method in ("dropout", "adf"):
             passed, extracted = self._passes.run(images, noise, options.passes), perf_counter()
-            outputs, verdicts = passed.outputs, head.judge_passes(passed, noise, options)
+            outputs: Features = passed.outputs
+            verdicts = head.judge_passes(passed, noise, options)
         else:
-            outputs, extracted = self.runner.run(images), perf_counter()
+            outputs, extracted = self._features(images), perf_counter()
             verdicts = head.judge(outputs, options)
         latency = latency_since(start, extracted)
         results = list(answers.predictions(verdicts, labels, self.identity, latency))
         if options.logits or options.coverage or options.spread:
             add_details(results, head, outputs, options)
         return [*results]
+
+    def _features(self, images: Pixels) -> Features:
+        if self.runner.provider == CUDA_PROVIDER and not self.runner.fixed_batch:
+            return list(map(from_dlpack, self.runner.run_on_device(images)))
+        return self.runner.run(images)
 
 
 def latency_since(start: float, extracted: float) -> Latency:

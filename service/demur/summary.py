@@ -23,6 +23,11 @@ def describe(bundle: Bundle) -> str:
         *(() if manifest.regression else _classifier_settings(manifest)),
         ("Unfamiliar", f"familiarity of {manifest.thresholds.familiarity:.3g} or less"),
     ]
+    if int8 := manifest.quantisation:
+        effect = (
+            f"{percent(int8.changed)} of best guesses, and accuracy by {-int8.accuracy_loss:+.2%}"
+        )
+        rows.append(("Precision", f"int8, which changed {effect}"))
     if dropout:
         settings = f"rate {dropout.rate:g}, in {dropout.layers} layers, {dropout.passes} passes"
         rows.append(("Dropout", settings + ", with ADF" * dropout.adf))
@@ -132,4 +137,5 @@ def _input(source: Preprocessing) -> str:
         f"{'two frames of ' * (source.frames - 1)}"
         f"{source.height} × {source.width} {source.colour}, {source.interpolation} "
         f"{source.fit}{resized}, pixels 0 to {255 * source.scale:g}, mean {mean}, std {std}"
+        f"{', reduced decoding' * source.reduced_decoding}"
     )

@@ -37,6 +37,15 @@ def test_a_bundle_is_plain_files_without_pickles(mlp_bundle):
         assert arrays["weights"].shape == (10, 33)
 
 
+def test_reduced_decoding_is_the_default_unless_it_would_smooth(
+    mlp_bundle, mlp_onnx, mnist, tmp_path
+):
+    assert demur.read_bundle(mlp_bundle).manifest.input.reduced_decoding
+    for options in ({"interpolation": "nearest"}, {"reduced_decoding": False}):
+        bundle = demur.export_bundle(mlp_onnx, mnist[1000:1300], tmp_path, unseen=True, **options)
+        assert not bundle.manifest.input.reduced_decoding
+
+
 def test_served_votes_are_the_papers(mlp, mlp_bundle, mnist):
     """Eq. 12, 15 and 17 written out, with noise of their own."""
     torch.manual_seed(1)

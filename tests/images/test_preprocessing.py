@@ -44,3 +44,10 @@ def test_any_shape_fits(fit, source):
 def test_impossible_settings_are_refused(fields):
     with pytest.raises(DemurError, match="--"):
         Preprocessing(8, 8, **fields)
+
+
+def test_an_array_of_the_right_size_is_copied_as_it_is():
+    source = noise(8, 8)
+    found = Preprocessing(8, 8).pixels(source[:, ::-1])
+    source[:] = 0
+    assert found.flags.c_contiguous and np.array_equal(found, noise(8, 8)[:, ::-1])

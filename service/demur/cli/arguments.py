@@ -1,7 +1,7 @@
 """The command line's grammar."""
 
 import os
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
@@ -92,6 +92,10 @@ def _export(command: ArgumentParser) -> None:
     )
     add("--layers", type=int, metavar="Q", help="how many last layers are uncertain (default: 1)")
     add("--expect-accuracy", type=_rate, metavar="R", help="stop if fewer unseen images are right")
+    add(
+        "--precision", choices=["float32", "int8"], help="int8 is faster on CPUs (default: float32)"
+    )
+    add("--max-accuracy-loss", type=_rate, metavar="R", help="that int8 may cost (default: 2%%)")
     _device(command)
     _targets(command)
     add = command.add_argument_group("MC dropout and ADF").add_argument
@@ -117,6 +121,11 @@ def _export(command: ArgumentParser) -> None:
         type=int,
         metavar="0-255",
         help="the grey behind transparency and padding (default: 255)",
+    )
+    add(
+        "--reduced-decoding",
+        action=BooleanOptionalAction,
+        help="decode large JPEGs at a smaller size, which is faster (default: for classifiers)",
     )
 
 

@@ -1,6 +1,7 @@
 """From a trained network and its images to a bundle."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -21,6 +22,7 @@ from demur.export.dropout import fit_for_classes
 from demur.export.extractor import HEAD_INPUT, Extractor, make_extractor
 from demur.export.feeding import PREPROCESSING_OPTIONS
 from demur.export.fitting import Curvature, Sampler, fit_head, fit_novelty, plan_fitting
+from demur.export.precision import check_precision, in_int8, measure_loss
 from demur.export.regression import export_regression
 from demur.export.sources import Model, open_model
 from demur.export.splits import Sets, choose_sets
@@ -30,7 +32,7 @@ from demur.graph.runner import Runner
 from demur.images.labels import Classes, Names, read_names
 from demur.images.measured import open_measured
 from demur.images.sets import Data
-from demur.manifest import CovarianceForm, Manifest, Targets, Task
+from demur.manifest import CovarianceForm, Manifest, Precision, Targets, Task
 from demur.observation import Observed, Observer
 from demur.packing import to_arrays, weight_names
 from demur.predictor import choose_device
@@ -50,6 +52,8 @@ def export_bundle(
     layers: int = 1,
     covariance: CovarianceForm | None = None,
     expect_accuracy: float | None = None,
+    precision: Precision = "float32",
+    max_accuracy_loss: float | None = None,
     device: str = "auto",
     **options: Any,
 ) -> Bundle:
@@ -60,6 +64,7 @@ def export_bundle(
     """
     check_destination(Path(out))
     wanted = Wanted.taken_from(options, task)
+    check_precision(precision, max_accuracy_loss, passes=bool(wanted))
     preprocessing = {name: options.pop(name) for name in PREPROCESSING_OPTIONS & options.keys()}
     chosen_device = choose_device(device)
     if task == "regression":
@@ -83,6 +88,9 @@ def export_bundle(
     given = None if labels is None else read_names(labels)
     source = open_model(model, weights)
     uncertain = 0 if new_head else layers
+    # Nearest neighbours keep the fine grain that reduced decoding averages away.
+    smooth = (source.preprocessing | preprocessing).get("interpolation") != "nearest"
+    preprocessing.setdefault("reduced_decoding", smooth)
     extractor = make_extractor(source, sets.fitting, preprocessing, uncertain, passes=bool(wanted))
     # Now, so that an operator without a rule is named before the long part.
     additions = Additions.build(extractor, HEAD_INPUT, wanted) if wanted else None
@@ -94,10 +102,14 @@ def export_bundle(
         own = None if stale else source.names
         classes = trained_classes(extractor, sets, given or own, expect_accuracy is None)
     del source  # A large network would otherwise stay in memory twice.
-    observer = Observer(extractor.preprocessing, Runner(extractor.graph, chosen_device.index))
+    served = in_int8(extractor, sets.fitting) if precision == "int8" else extractor
+    observer = Observer(served.preprocessing, Runner(served.graph, chosen_device.index))
     bundle, scored = fit_bundle(
-        extractor, observer, sets, classes, covariance, targets, chosen_device, additions
+        served, observer, sets, classes, covariance, targets, chosen_device, additions
     )
+    if precision == "int8":
+        loss = measure_loss(extractor, sets, scored, classes, max_accuracy_loss, chosen_device)
+        bundle = replace(bundle, manifest=bundle.manifest.model_copy(update={"quantisation": loss}))
     if expect_accuracy is None and not new_head:
         check_answers(scored.logits.argmax(1), scored.labels, classes)
     accuracy = bundle.manifest.calibration and bundle.manifest.calibration.accuracy

@@ -33,6 +33,8 @@ class Runner:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # A graph can name files to take its weights from. Under this "folder" there are none.
         options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, os.devnull)
+        # Without VNNI, x86's quick int8 products overflow and give wrong sums.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         providers: list[Any] = [CPU_PROVIDER]
         if gpu is not None and cuda_provider_installed():
             # TF32 would move logits far enough to change verdicts.
@@ -46,11 +48,23 @@ class Runner:
         inputs = self._session.get_inputs()
         self._inputs = [source.name for source in inputs]
         self._outputs = [output.name for output in self._session.get_outputs()]
+        self.provider = str(self._session.get_providers()[0])
+        self._place = ("cuda", gpu) if self.provider == CUDA_PROVIDER else ("cpu", 0)
         self.fixed_batch = inputs[0].shape[0] if isinstance(inputs[0].shape[0], int) else None
 
-    @property
-    def provider(self) -> str:
-        return str(self._session.get_providers()[0])
+    def run_on_device(self, images: NDArray[np.uint8]) -> list[onnxruntime.OrtValue]:
+        """The outputs stay where they were computed, to be read by DLPack. The batch size must be
+        free."""
+        binding = self._session.io_binding()
+        try:
+            binding.bind_cpu_input(self._inputs[0], images)
+            for name in self._outputs:
+                binding.bind_output(name, *self._place)
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()  # torch reads them on another stream.
+        except Exception as error:
+            raise _failed(error) from None
+        return list(binding.get_outputs())
 
     def run(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
         size, rows = self.fixed_batch, len(inputs[0])
@@ -59,9 +73,12 @@ class Runner:
             try:
                 return list(self._session.run(self._outputs, feed))
             except Exception as error:
-                message = f"onnxruntime cannot run the network: {error}"
-                raise ModelError(message, "network_failed") from None
+                raise _failed(error) from None
         # np.resize fills the last part by repeating rows.
         parts = (np.resize(x, (-(-rows // size), size, *x.shape[1:])) for x in inputs)
         results = zip(*map(self.run, *parts), strict=True)
         return [np.concatenate([np.atleast_1d(x) for x in result])[:rows] for result in results]
+
+
+def _failed(cause: Exception) -> ModelError:
+    return ModelError(f"onnxruntime cannot run the network: {cause}", "network_failed")

@@ -5,6 +5,7 @@ from onnx import ModelProto, inliner, version_converter
 from demur.errors import ModelError
 
 OLDEST_THAT_RUNS = 7
+OLDEST_FOR_INT8 = 13  # The first with a scale for each channel.
 OLDEST_FOR_PASSES = 18
 
 

@@ -30,7 +30,7 @@ def as_seen(image: Image.Image, background: int) -> Image.Image:
     """
     if image.mode in ("L", "RGB") and not image.info:
         return image
-    turn, profile = _orientation(image), image.info.get("icc_profile")
+    turn, profile = orientation(image), image.info.get("icc_profile")
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image)
     plain, opacity = "L" if image.mode in _GREY_MODES else "RGB", None
@@ -50,7 +50,7 @@ def as_seen(image: Image.Image, background: int) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _orientation(image: Image.Image) -> Image.Transpose | None:
+def orientation(image: Image.Image) -> Image.Transpose | None:
     """From EXIF alone. Pillow would fall back on XMP, where a stale copy may be left."""
     with suppress(Exception):  # Broken metadata must not reject good pixels.
         exif = image.getexif() if "Raw profile type exif" in image.info else Image.Exif()

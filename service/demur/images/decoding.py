@@ -8,6 +8,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from demur.errors import DemurError, TooLargeError, UnprocessableError, UnsupportedImageError
 from demur.images import jpeg, png, tiff
+from demur.images.reduction import Extent, drafted
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535
@@ -52,6 +53,10 @@ class Encoded:
     def memory(self) -> int:
         """The bytes that it takes to make a network's input of this."""
         return self.pixels * _BYTES_A_PIXEL[self._format]
+
+    def reduce(self, shorter_side: int) -> Extent | None:
+        """Have a large JPEG decoded with no more detail than resizing to `shorter_side` needs."""
+        return drafted(self._header, shorter_side) if self._format == "JPEG" else None
 
     def decoded(self) -> Image.Image:
         """The first frame. It is handed over, so that it can be freed early: call this once."""

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from demur.errors import DemurError, NotFoundError, UnprocessableError
 from demur.images.appearance import as_seen
 from demur.images.decoding import Encoded, damaged
+from demur.images.reduction import Box, Extent
 
 Pixels = NDArray[np.uint8]
 """[height, width, channels], or a stack of those."""
@@ -45,6 +46,8 @@ class Preprocessing:
     std: tuple[float, ...] = (1.0,)
     frames: int = 1
     """How many images the network takes at once, one after another along the channels."""
+    reduced_decoding: bool = False
+    """Whether a large JPEG is decoded at a half, a quarter or an eighth of its size."""
 
     def __post_init__(self) -> None:
         choices = {"colour": Colour, "fit": Fit, "interpolation": Interpolation}
@@ -88,47 +91,62 @@ class Preprocessing:
         return stacked([self.frame(frame) for frame in frames])
 
     def frame(self, source: ImageLike) -> Pixels:
-        image = self.picture(source)
+        if isinstance(source, np.ndarray) and source.dtype == np.uint8 and not self.resize:
+            pixels = source[..., None] if source.ndim == 2 else source
+            if pixels.shape == (self.height, self.width, self.channels):
+                return np.array(pixels, order="C")  # A copy, since a camera may reuse its buffer.
+        image, extent = self._seen(source)
         if self.colour == "grey" and image.mode != "L":
             image = image.convert("L")
         if image.size != (self.width, self.height) or self.resize:
-            image = self._fitted(image)
+            image = self._fitted(image, extent or Extent(*image.size))
         if self.colour != "grey" and image.mode != "RGB":
             image = image.convert("RGB")
         return np.frombuffer(image.tobytes(), np.uint8).reshape(self.height, self.width, -1)
 
     def picture(self, source: ImageLike) -> Image.Image:
-        """The source as a person would see it, at its own size."""
+        """The source as a person would see it, before it is fitted."""
+        return self._seen(source)[0]
+
+    def _seen(self, source: ImageLike) -> tuple[Image.Image, Extent | None]:
+        source, extent = _opened(source), None
+        if self.reduced_decoding and isinstance(source, Encoded):
+            extent = source.reduce(self._shorter_side)
         try:
-            return as_seen(stored(source), self.background)
+            return as_seen(stored(source), self.background), extent
         except (OSError, ValueError, TypeError, struct.error) as error:
             raise damaged(error) from None
 
-    def _fitted(self, image: Image.Image) -> Image.Image:
+    @property
+    def _shorter_side(self) -> int:
+        return self.resize or max(self.height, self.width)
+
+    def _fitted(self, image: Image.Image, extent: Extent) -> Image.Image:
         size, resample = (self.width, self.height), Image.Resampling[self.interpolation.upper()]
         if self.fit == "crop" or self.resize:
-            return image.resize(size, resample, box=self._centre(image))
+            return image.resize(size, resample, extent.decoded(*self._centre(extent)))
+        whole = extent.decoded(0, 0, extent.width, extent.height)
         if self.fit == "pad":
-            zoom = min(self.width / image.width, self.height / image.height)
-            inner = max(1, round(image.width * zoom)), max(1, round(image.height * zoom))
+            zoom = min(self.width / extent.width, self.height / extent.height)
+            inner = max(1, round(extent.width * zoom)), max(1, round(extent.height * zoom))
             fill = f"rgb({self.background}, {self.background}, {self.background})"
-            return ImageOps.pad(image.resize(inner, resample), size, color=fill)
-        return image.resize(size, resample)
+            return ImageOps.pad(image.resize(inner, resample, whole), size, color=fill)
+        return image.resize(size, resample, whole)
 
-    def _centre(self, image: Image.Image) -> tuple[float, float, float, float]:
+    def _centre(self, extent: Extent) -> Box:
         """What torchvision's Resize and CenterCrop would keep, in the source's coordinates.
 
         Resizing only this box bounds the cost of a very thin image.
         """
-        shorter, target = min(image.size), self.resize or max(self.height, self.width)
+        shorter, target = min(extent.width, extent.height), self._shorter_side
 
         def span(length: int, kept: int) -> tuple[float, float]:
             resized = length * target // shorter if self.fit == "crop" else target
             start = (resized - kept) // 2 if self.crop_rounds_down else round((resized - kept) / 2)
             return start * length / resized, (start + kept) * length / resized
 
-        left, right = span(image.width, self.width)
-        top, bottom = span(image.height, self.height)
+        left, right = span(extent.width, self.width)
+        top, bottom = span(extent.height, self.height)
         return left, top, right, bottom
 
 
@@ -161,14 +179,18 @@ def read_file(path: str | PathLike[str]) -> bytes:
         raise NotFoundError(f"Cannot read {path}: {error.strerror}.", "unreadable_file") from None
 
 
+def _opened(source: ImageLike) -> Encoded | Image.Image | Pixels:
+    if not isinstance(source, (bytes, str, PathLike)):
+        return source
+    return Encoded(source if isinstance(source, bytes) else read_file(source))
+
+
 def stored(source: ImageLike) -> Image.Image:
-    if isinstance(source, Encoded):
+    if isinstance(source := _opened(source), Encoded):
         return source.decoded()
     if isinstance(source, Image.Image):
         source.load()
         return source
-    if isinstance(source, bytes | str | PathLike):
-        return Encoded(source if isinstance(source, bytes) else read_file(source)).decoded()
     source = np.asarray(source)
     if not is_image_shape(source.shape) or source.dtype != np.uint8:
         raise DemurError(
