@@ -5,7 +5,7 @@ function init(args)
   local file = assert(io.open(args[1], "rb"))
   for length in function() return file:read("*l") end do
     local body = file:read(tonumber(length))
-    requests[#requests + 1] = wrk.format("POST", nil, { ["Content-Type"] = args[2] }, body)
+    requests[#requests + 1] = wrk.format("POST", nil, nil, body)
   end
 end
 

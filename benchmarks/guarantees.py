@@ -8,9 +8,9 @@ import httpx
 import numpy as np
 import onnx
 import torch
+from benchmarks.load import serving
 
 from benchmarks import datasets
-from benchmarks.load import running
 from benchmarks.simulation import RUNS, error_bounds
 from benchmarks.trials import CPU, Trial
 from demur.classifier import activations
@@ -38,13 +38,13 @@ def show_error_bounds() -> None:
 
 def show_foreign_over_http() -> None:
     rows = []
-    with running(["demur", "serve"], {}) as url, httpx.Client(trust_env=False) as http:
+    with serving() as server, httpx.Client(base_url=server.url, trust_env=False) as http:
         for name, examples in {
             "MNIST": datasets.mnist_test(),
             **datasets.foreign_to_digits(),
         }.items():
             answers = [
-                http.post(f"{url}/v1/predict", content=datasets.png(example)).json()
+                http.post("/v1/predict", content=datasets.png(example)).json()
                 for example in examples
             ]
             rows.append([name, percent(np.mean(["unfamiliar" in a["reasons"] for a in answers]))])

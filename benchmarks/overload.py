@@ -16,7 +16,7 @@ from PIL import ExifTags, Image
 
 from benchmarks.datasets import data_folder, flowers_bundle, mnist_test, png
 from benchmarks.servers import Running, serving
-from benchmarks.traffic import HEALTH, Client, chunked, form, post, write_bodies, wrk
+from benchmarks.traffic import HEALTH, Client, chunked, form, post, raw, wrk
 from demur.images.folders import image_files
 from tests.files import encoded, png_claiming
 
@@ -98,12 +98,10 @@ async def five_times_the_rate(server: Running, name: str, requests: list[bytes])
 
 async def many_connections(server: Running) -> None:
     """No client on these cores can offer five times this rate, so the connections multiply."""
-    write_bodies()
-    usual = None
+    load, usual = raw(list(map(png, mnist_test()))), None
     for connections in (64, 320, 3200):
         async with probing(server) as times:
-            url = f"{server.url}/v1/predict"
-            run = await asyncio.to_thread(wrk, url, "raw", connections, SECONDS)
+            run = await asyncio.to_thread(wrk, server.url, load, connections, SECONDS)
         usual = usual or run["rate"]
         print(f"digits, {connections} connections: {run['rate']:,.0f}/s, ", end="")
         print(f"kept {run['rate'] / usual:.0%}, {run['refused']} refused; /healthz {spread(times)}")

@@ -26,10 +26,13 @@ class Running:
     def workers(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return [psutil.Process(self.process.pid), *self.workers]
+
     def megabytes(self) -> float:
         """Resident, in all of its processes. Pages that they share count in each."""
-        processes = psutil.Process(self.process.pid), *self.workers
-        return sum(process.memory_info().rss for process in processes) / 1e6
+        return sum(process.memory_info().rss for process in self.processes) / 1e6
 
 
 @contextmanager
@@ -38,7 +41,7 @@ def running(arguments: list[str], environment: dict[str, str]) -> Iterator[Runni
         port = spare.getsockname()[1]
     command = [sys.executable, "-m", *arguments, "--port", str(port)]
     with subprocess.Popen(
-        command, env=os.environ | environment, stderr=subprocess.DEVNULL
+        command, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
         server = Running(process, port)
         try:
@@ -51,7 +54,10 @@ def running(arguments: list[str], environment: dict[str, str]) -> Iterator[Runni
                 time.sleep(0.1)
             yield server
         finally:
+            workers = server.workers if process.poll() is None else []
             process.terminate()
+            for orphan in psutil.wait_procs(workers, timeout=10)[1]:
+                orphan.kill()
 
 
 def serving(*arguments: object) -> AbstractContextManager[Running]:

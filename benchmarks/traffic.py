@@ -6,11 +6,11 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.datasets import BUILD, mnist_test, png
+from benchmarks.datasets import BUILD
 
-CONTENT_TYPES = {"raw": "image/png", "form": "multipart/form-data; boundary=boundary"}
 HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
 _PART = (
     b'--boundary\r\nContent-Disposition: form-data; name="file"; filename="digit.png"\r\n'
@@ -22,22 +22,48 @@ def form(*files: bytes) -> bytes:
     return b"".join(_PART % file for file in files) + b"--boundary--\r\n"
 
 
-def write_bodies() -> bytes:
-    """Write the MNIST test images as request bodies of each kind, and return the first PNG."""
-    files = list(map(png, mnist_test()))
-    BUILD.mkdir(exist_ok=True)
-    for kind, bodies in (("raw", files), ("form", map(form, files))):
-        (BUILD / f"{kind}.bodies").write_bytes(b"".join(b"%d\n%s" % (len(b), b) for b in bodies))
-    return files[0]
+@dataclass(frozen=True)
+class Load:
+    """Requests for wrk to send in turn."""
+
+    route: str
+    bodies: list[bytes]
+    headers: dict[str, str]
+    images: int = 1
+    """In each request."""
 
 
-def wrk(url: str, kind: str, connections: int, seconds: int) -> dict[str, float]:
+def raw(files: list[bytes], route: str = "/v1/predict") -> Load:
+    return Load(route, files, {"Content-Type": "application/octet-stream"})
+
+
+def forms(files: list[bytes], route: str = "/v1/predict", images: int = 1) -> Load:
+    bodies = [form(*group) for group in zip(*[iter(files)] * images, strict=False)]
+    return Load(route, bodies, {"Content-Type": "multipart/form-data; boundary=boundary"}, images)
+
+
+def inferences(files: list[bytes], model: str) -> Load:
+    """As tritonclient sends them. The JSON is padded, so that one header serves all."""
+
+    def body(file: bytes) -> bytes:
+        image = {"name": "image", "datatype": "BYTES", "shape": [1]}
+        image["parameters"] = {"binary_data_size": 4 + len(file)}
+        head = json.dumps({"inputs": [image], "parameters": {"binary_data_output": True}})
+        return head.encode().ljust(160) + len(file).to_bytes(4, "little") + file
+
+    headers = {"Inference-Header-Content-Length": "160"}
+    return Load(f"/v2/models/{model}/infer", list(map(body, files)), headers)
+
+
+def wrk(url: str, load: Load, connections: int, seconds: int) -> dict[str, float]:
     if not shutil.which("wrk"):
         sys.exit("This benchmark needs wrk: `apt install wrk` or `brew install wrk`.")
-    script = Path(__file__).with_name("bodies.lua")
-    load = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=10s", f"-s{script}"]
-    bodies = [str(BUILD / f"{kind}.bodies"), CONTENT_TYPES[kind]]
-    output = subprocess.check_output(["wrk", *load, url, "--", *bodies], text=True)
+    BUILD.mkdir(exist_ok=True)
+    (file := BUILD / "bodies").write_bytes(b"".join(b"%d\n%s" % (len(b), b) for b in load.bodies))
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s"]
+    options += [f"-s{Path(__file__).with_name('bodies.lua')}"]
+    options += [f"-H{name}: {value}" for name, value in load.headers.items()]
+    output = subprocess.check_output(["wrk", *options, url + load.route, "--", file], text=True)
     return json.loads(output.splitlines()[-1])
 
 

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import onnxruntime
 import torch
-from fastapi import FastAPI, Request, UploadFile
+from fastapi import FastAPI, UploadFile
 from PIL import Image
 
 import demur
@@ -25,11 +25,7 @@ covariance = (
 covariance = sampling.scale * covariance.float()
 novelty = from_arrays(Novelty, "novelty", bundle.arrays, torch.device("cpu"))
 
-options = onnxruntime.SessionOptions()
-if os.environ.get("ONE_THREAD"):
-    options.intra_op_num_threads = 1
-    torch.set_num_threads(1)
-session = onnxruntime.InferenceSession(bundle.graph, options)
+session = onnxruntime.InferenceSession(bundle.graph)
 app = FastAPI()
 
 
@@ -52,11 +48,6 @@ def classify(data: bytes) -> dict[str, object]:
     }
 
 
-@app.post("/form")
+@app.post("/predict")
 def predict_from_form(file: UploadFile) -> dict[str, object]:
     return classify(file.file.read())
-
-
-@app.post("/raw")
-async def predict_from_body(request: Request) -> dict[str, object]:
-    return classify(await request.body())

@@ -1,0 +1,120 @@
+"""The library and the commands, each beside the least work that it could do."""
+
+import io
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+import torch
+
+import demur
+from benchmarks.datasets import data_folder, mnist_test, mnist_training_and_calibration
+from benchmarks.servers import serving
+from benchmarks.speed import images, networks, rivals
+from benchmarks.speed.contenders import prepared
+from benchmarks.speed.figures import in_turn, spread
+from demur.cli import main as command
+from demur.export.fitting import Curvature
+from demur.graph.runner import Runner
+from demur.images.folders import image_files
+from demur.images.streaming import batch_size, decoded_batches
+from demur.observation import Observer
+from demur.predictor import Predictor
+from demur.summary import table
+from examples import mnist
+from tests.files import write_folder
+
+Ways = dict[str, Callable[[], object]]
+
+
+def show_library(rounds: int) -> None:
+    """On one thread. The peer has no server around it."""
+    files, bundle = images.digits(), networks.bundle("MLP")
+    predictor = Predictor(demur.read_bundle(bundle), "cpu", threads=1)
+    threads = torch.get_num_threads()
+    one, many = (rivals.Rival(rivals.BOTH, bundle, prepared("MLP"), b) for b in (False, True))
+    ways = {
+        "predict": lambda: [predictor.predict(file) for file in files[:2000]],
+        rivals.BOTH: lambda: [one.answer([one.decode(file)]) for file in files[:2000]],
+    }
+    _compare("MLP, one at a time", ways, rounds, 2000)
+    batches = [files[start : start + 32] for start in range(0, len(files), 32)]
+    ways = {
+        "predict_many": lambda: sum(1 for _ in predictor.predict_many(files)),
+        rivals.BOTH: lambda: sum(len(many.answer(list(map(many.decode, b)))) for b in batches),
+    }
+    _compare("MLP, in batches", ways, rounds, len(files))
+    torch.set_num_threads(threads)
+
+
+def show_commands(rounds: int) -> None:
+    """In this process, so without the start-up of Python and torch."""
+    write_folder(digits := networks.FOLDER / "digits", mnist_test())
+    for network, folder in {"MLP": digits, "ResNet-18": data_folder() / "imagenette/val"}.items():
+        bundle, files = networks.bundle(network), image_files(folder)
+        ways = {
+            "bare decoding and onnxruntime": partial(_one_pass, bundle, folder),
+            "demur predict": partial(_quietly, "predict", folder, "--bundle", bundle, "--csv"),
+            "demur evaluate": partial(_quietly, "evaluate", bundle, "--data", folder),
+        }
+        _compare(f"{network}, {len(files):,} files", ways, rounds, len(files))
+    exports = {
+        f"demur export, {network}": partial(networks.export, network, networks.FOLDER / "again")
+        for network in ("MLP", "ResNet-18")
+    }
+    launch = [Path(sys.executable).with_name("demur"), "--help"]
+    starts = {"demur --help": partial(subprocess.check_output, launch)}
+    for name, seconds in in_turn(exports | starts, rounds).items():
+        print(f"{name}: {spread(seconds)} s")
+    print(f"demur serve, until it answers: {spread([_start_up() for _ in range(rounds)])} s")
+
+
+def show_fit(rounds: int) -> None:
+    """From images in memory, through the network, to a covariance that is ready for use."""
+    examples, bundle = (
+        mnist_training_and_calibration()[0],
+        demur.read_bundle(networks.bundle("MLP")),
+    )
+    peer = partial(rivals.fit_laplace, networks.module("MLP"), *mnist.tensors(examples))
+
+    def fit() -> None:
+        empty = bundle.manifest.fitting.model_copy(update={"images": 0})
+        curvature = Curvature(empty, bundle.arrays, torch.device("cpu"))
+        for chunk in Observer(bundle.manifest.input, Runner(bundle.graph)).stream(examples, ""):
+            curvature.add(chunk)
+        curvature.arrays()
+
+    ways = {f"laplace-torch, {form}": partial(peer, form) for form in ("kron", "diag", "full")}
+    _compare("Fitting the MLP's covariance", {"demur": fit} | ways, rounds, len(examples))
+
+
+def _compare(title: str, ways: Ways, rounds: int, count: int) -> None:
+    runs = in_turn(ways, rounds)
+    first, rows = median(next(iter(runs.values()))), [[title, "images/s", "of the first"]]
+    for name, seconds in runs.items():
+        rows.append([name, spread([count / s for s in seconds]), f"{first / median(seconds):.2f}"])
+    print(table(rows))
+
+
+def _one_pass(folder: Path, data: Path) -> None:
+    bundle = demur.read_bundle(folder)
+    runner, reading = Runner(bundle.graph), bundle.manifest.input
+    for batch in decoded_batches(image_files(data), reading.frame, batch_size(reading)):
+        runner.run(np.array([pixels for pixels, _ in batch]))
+
+
+def _quietly(*arguments: object) -> None:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        assert command(list(map(str, arguments))) == 0
+
+
+def _start_up() -> float:
+    start = perf_counter()
+    with serving():
+        return perf_counter() - start
