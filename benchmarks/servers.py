@@ -56,7 +56,7 @@ def running(arguments: list[str], environment: dict[str, str]) -> Iterator[Runni
         finally:
             workers = server.workers if process.poll() is None else []
             process.terminate()
-            for orphan in psutil.wait_procs(workers, timeout=10)[1]:
+            for orphan in psutil.wait_procs(workers, timeout=3)[1]:
                 orphan.kill()
 
 

@@ -1,6 +1,7 @@
 """The library and the commands, each beside the least work that it could do."""
 
 import io
+import logging
 import subprocess
 import sys
 from collections.abc import Callable
@@ -112,6 +113,7 @@ def _one_pass(folder: Path, data: Path) -> None:
 def _quietly(*arguments: object) -> None:
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         assert command(list(map(str, arguments))) == 0
+    logging.getLogger("demur").setLevel(logging.WARNING)
 
 
 def _start_up() -> float:

@@ -35,9 +35,13 @@ from demur.summary import table
 # The best of a search over batch sizes, waits and workers.
 _FOR_DIGITS = {
     "mosec": [Tuning((64,), batch=32, wait_ms=2), Tuning((1,), workers=1)],
-    "LitServe": [Tuning((64,), batch=32, wait_ms=2), Tuning((1,), workers=1)],
+    "LitServe": [Tuning((64,), batch=32, wait_ms=10), Tuning((1,), workers=1)],
 }
-_FOR_PHOTOS = {"mosec": Tuning((64, 1)), "LitServe": Tuning((64, 1))}
+_FOR_PHOTOS = [
+    ("mosec", Tuning((64,), batch=8)),
+    ("mosec", Tuning((1,))),
+    ("LitServe", Tuning((64, 1))),
+]
 _BARE = "bare decoding and onnxruntime"
 
 
@@ -62,7 +66,7 @@ def photo_case(network: str, files: list[bytes], seconds: int, routes: bool = Fa
     bundle, loads = networks.bundle(network), {"raw": raw(files)}
     exact = _every_route(bundle, files, 4) if routes else demur_on(bundle, loads)
     int8 = demur_on(networks.bundle(network, "int8"), loads, "demur, int8")
-    peers = [peer(server, PLAIN, network, files, tuning) for server, tuning in _FOR_PHOTOS.items()]
+    peers = [peer(server, PLAIN, network, files, tuning) for server, tuning in _FOR_PHOTOS]
     return Case([exact, int8, *peers], seconds, (bundle, files))
 
 

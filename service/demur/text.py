@@ -21,6 +21,8 @@ def read_lines(path: Path) -> list[str]:
 
 def printable(line: str) -> str:
     """File names and labels must not steer the terminal, or forge a line in a log."""
+    if line.isprintable():
+        return line
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 

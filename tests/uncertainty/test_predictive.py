@@ -63,3 +63,13 @@ def test_many_classes_match_sampling_them_all_and_none_is_impossible():
     assert (found - truth).abs().sum() < 1.25 * (first - truth).abs().sum()
     assert found.min() > 0
     assert_close(found.sum(1), torch.ones(8))
+
+
+def test_a_batch_gets_the_pmfs_of_its_images_alone():
+    torch.manual_seed(0)
+    mean = torch.randn(8, 10) * torch.logspace(-1, 4, 8)[:, None]
+    std, noise = mean.abs().flip(0), standard_noise(10, 1000, 0)
+    alone = torch.cat(
+        [mean_softmax(m[None], s[None], noise) for m, s in zip(mean, std, strict=True)]
+    )
+    torch.testing.assert_close(mean_softmax(mean, std, noise), alone)

@@ -174,7 +174,7 @@ def wrong_frame_count(wanted: int, given: int) -> DemurError:
 
 def read_file(path: str | PathLike[str]) -> bytes:
     try:
-        return Path(path).read_bytes()
+        return (path if isinstance(path, Path) else Path(path)).read_bytes()
     except OSError as error:
         raise NotFoundError(f"Cannot read {path}: {error.strerror}.", "unreadable_file") from None
 

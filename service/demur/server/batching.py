@@ -38,7 +38,7 @@ class Batcher(Generic[Kind, Job, Result]):
         self._waiting: dict[Kind, OrderedDict[asyncio.Future[list[Result]], list[Job]]] = {}
         self._thread = ThreadPoolExecutor(1, "network")
         self._draining: asyncio.Task[None] | None = None
-        self._gathering = False
+        self._on_thread = False
         self._last_kind: Kind | None = None
         self._seconds_per_job = self._recent_jobs = self._recent_seconds = 0.0
 
@@ -52,7 +52,7 @@ class Batcher(Generic[Kind, Job, Result]):
         self.depth += len(jobs)
         if self._draining is None:
             self._draining = loop.create_task(self._drain())
-        elif not self._gathering:
+        elif self._on_thread:  # Otherwise the next batch is about to be taken.
             self._on_depth()
         try:
             return await future
@@ -68,17 +68,17 @@ class Batcher(Generic[Kind, Job, Result]):
             self._on_depth()
             if batch:
                 await self._answer(kind, batch)
+                self._on_thread = False
             await asyncio.sleep(0)  # Send these answers, and read new requests.
         self._draining = None
 
     async def _gather(self) -> None:
         """Take in the requests that have already arrived. Each needs two turns of the loop."""
-        self._gathering, before = True, 1
+        before = 1
         while before < self.depth < self.max_size:
             before = self.depth
             await asyncio.sleep(0)
             await asyncio.sleep(0)
-        self._gathering = False
 
     def _take(self, kind: Kind) -> dict[asyncio.Future[list[Result]], list[Job]]:
         queue, batch, size = self._waiting.pop(kind), {}, 0
@@ -100,7 +100,7 @@ class Batcher(Generic[Kind, Job, Result]):
             if kind == self._last_kind and len(jobs) * self._seconds_per_job < _INLINE_SECONDS:
                 results = self._timed(kind, jobs)
             else:
-                loop = asyncio.get_running_loop()
+                loop, self._on_thread = asyncio.get_running_loop(), True
                 results = await loop.run_in_executor(self._thread, self._timed, kind, jobs)
         except Exception as error:
             for future in batch:

@@ -1,10 +1,11 @@
 """What Prometheus scrapes. Counts add up over workers, and over replicas."""
 
 import os
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections import Counter as Tally
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, values
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -25,6 +26,15 @@ def keep_values_in_slot(slot: int) -> None:
     values.ValueClass = values.MultiProcessValue(lambda: slot)  # type: ignore[no-untyped-call]
 
 
+class _Histogram(Histogram):
+    def observe_all(self, amounts: Sequence[float]) -> None:
+        """One write to the shared file for each bucket, instead of two for each amount."""
+        self._sum.inc(sum(amounts))
+        buckets = [bisect_left(self._upper_bounds, amount) for amount in amounts]
+        for bucket in set(buckets):
+            self._buckets[bucket].inc(buckets.count(bucket))
+
+
 class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -39,8 +49,10 @@ class Metrics:
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             return Gauge(f"demur_{name}", meaning, labels, registry=own, multiprocess_mode="sum")
 
-        def histogram(name: str, meaning: str, buckets: Sequence[float], *labels: str) -> Histogram:
-            return Histogram(f"demur_{name}", meaning, labels, registry=own, buckets=buckets)
+        def histogram(
+            name: str, meaning: str, buckets: Sequence[float], *labels: str
+        ) -> _Histogram:
+            return _Histogram(f"demur_{name}", meaning, labels, registry=own, buckets=buckets)
 
         # Looking up a label set costs more than counting does.
         self.requests = cache(counter("requests", "HTTP requests.", "route", "status").labels)
@@ -73,9 +85,9 @@ class ModelMetrics:
     def __init__(self, metrics: Metrics, predictor: Predictor) -> None:
         model, manifest = predictor.name, predictor.manifest
         self._verdicts = {name: metrics.predictions.labels(model, name) for name in _VERDICTS}
-        self._decode, self._queue, self._features, self._uncertainty, self._total = (
-            metrics.stages.labels(model, stage)
-            for stage in ("decode", "queue", "features", "uncertainty", "total")
+        self._of_images, self._of_batches = (
+            {stage: metrics.stages.labels(model, stage) for stage in stages}
+            for stages in (("decode", "queue", "total"), ("features", "uncertainty"))
         )
         self._batch_size = metrics.batch_size.labels(model)
         self.bands = bands(manifest.calibration_images)
@@ -94,14 +106,13 @@ class ModelMetrics:
         if not batch:
             return
         self._batch_size.observe(len(batch))
-        self._features.observe(batch[0]["latency_ms"]["features"] / 1e3)
-        self._uncertainty.observe(batch[0]["latency_ms"]["uncertainty"] / 1e3)
+        latencies: list[Any] = [answer["latency_ms"] for answer in batch]
+        for stage, histogram in self._of_batches.items():
+            histogram.observe(latencies[0][stage] / 1e3)
+        for stage, histogram in self._of_images.items():
+            histogram.observe_all([latency[stage] / 1e3 for latency in latencies])
         counters = []
         for answer in batch:
-            latency = answer["latency_ms"]
-            self._decode.observe(latency["decode"] / 1e3)
-            self._queue.observe(latency["queue"] / 1e3)
-            self._total.observe(latency["total"] / 1e3)
             counters.append(self._verdicts["_and_".join(answer["reasons"]) or "accepted"])
             counters.append(self._bands[bisect(self._edges, answer["familiarity"])])
             if "class_index" in answer:

@@ -18,6 +18,7 @@ from torch import Tensor
 Statistics = tuple[Tensor, ...]
 
 _KRONECKER_RANK = 256
+_BLOCKS_AT_ONCE = 16
 
 
 def with_bias(features: Tensor) -> Tensor:
@@ -40,8 +41,9 @@ class BlockCovariance:
 
     @staticmethod
     def statistics(features: Tensor, probabilities: Tensor) -> Statistics:
-        weights = probabilities * (1 - probabilities)
-        return (torch.stack([(features.T * weight) @ features for weight in weights.T]),)
+        weights = (probabilities * (1 - probabilities)).T.contiguous()[..., None]
+        parts = torch.split(weights, _BLOCKS_AT_ONCE)
+        return (torch.cat([(part * features).mT @ features for part in parts]),)
 
     @classmethod
     def from_statistics(cls, statistics: Statistics) -> Self:

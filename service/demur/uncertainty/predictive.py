@@ -4,6 +4,7 @@ A `root` is a square root of the logits' covariance: standard deviations [B, M] 
 independent, and otherwise a matrix R [B, M, M] with RRᵀ the covariance.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +17,8 @@ _LEADERS = 32
 """How many classes are sampled for each image where there are more than that."""
 _SAMPLES_IN_CACHE = 1 << 18
 _SAMPLES_ON_GPU = 1 << 26
+_FEW_IMAGES = 4
+_LOG2_E = math.log2(math.e)
 
 
 def standard_noise(classes: int, samples: int, seed: int) -> Tensor:
@@ -51,12 +54,20 @@ def mean_softmax(mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
     """Eq. 15 with Gumbel measurement noise in eq. 10, which turns each vote into a softmax."""
 
     def all_classes(mean: Tensor, root: Tensor) -> Tensor:
-        return sample_logits(mean, root, noise).softmax(1).mean(2)
+        return _mean_of_softmax(sample_logits(mean, root, noise))
 
     many = len(noise) > MOST_CLASSES_SAMPLED and root.dim() == 2
     method = partial(_leaders_and_tail, noise=noise) if many else all_classes
     pmf = _in_parts(method, mean, root, noise[:MOST_CLASSES_SAMPLED].numel())
     return pmf.clamp(min=torch.finfo(pmf.dtype).tiny)
+
+
+def _mean_of_softmax(samples: Tensor) -> Tensor:
+    if samples.is_cuda or samples.requires_grad or len(samples) < _FEW_IMAGES:
+        return samples.softmax(1).mean(2)
+    # On a CPU exp2 is four times as fast as exp, which repays these extra steps.
+    weights = samples.sub_(samples.amax(1, keepdim=True)).mul_(_LOG2_E).exp2_()
+    return weights.div_(weights.sum(1, keepdim=True)).mean(2)
 
 
 def _leaders_and_tail(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
@@ -67,7 +78,7 @@ def _leaders_and_tail(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
     tail = log_weights.scatter(1, leaders, -torch.inf)
     samples = sample_logits(mean.gather(1, leaders), std.gather(1, leaders), noise[leaders])
     together = tail.logsumexp(1)[:, None, None].expand(-1, 1, noise.shape[1])
-    shares = torch.cat([samples, together], 1).softmax(1).mean(2)
+    shares = _mean_of_softmax(torch.cat([samples, together], 1))
     return (tail.softmax(1) * shares[:, -1:]).scatter(1, leaders, shares[:, :-1])
 
 
