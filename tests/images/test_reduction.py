@@ -8,7 +8,7 @@ from demur.errors import UnprocessableError
 from demur.images.preprocessing import Preprocessing
 from tests.files import encoded
 
-FITS = [{"fit": "stretch"}, {"fit": "crop", "resize": 110}, {"fit": "pad"}]
+FITS = [{"fit": "stretch"}, {"fit": "crop", "resize": 54}, {"fit": "pad"}]
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def waves():
 
 
 def reduced(**fields):
-    return Preprocessing(96, 96, reduced_decoding=True, **fields)
+    return Preprocessing(48, 48, reduced_decoding=True, **fields)
 
 
 @pytest.mark.parametrize("turn", range(1, 9))
@@ -29,7 +29,7 @@ def test_the_picture_stays_in_place(waves, turn, fields):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = turn
     file, reading = encoded(waves, "JPEG", quality=95, exif=exif), reduced(**fields)
-    assert max(reading.picture(file).size) <= 409
+    assert max(reading.picture(file).size) == 205
     full = replace(reading, reduced_decoding=False).pixels(file).astype(int)
     assert np.abs(reading.pixels(file) - full).mean() < 0.7
 
@@ -55,5 +55,5 @@ def test_small_photos_other_formats_and_large_inputs_are_decoded_in_full(waves):
     small = waves.resize((1600, 1200))
     assert reduced().picture(encoded(small, "JPEG")).size == small.size
     assert reduced().picture(encoded(waves)).size == waves.size
-    large = Preprocessing(512, 512, reduced_decoding=True)
+    large = Preprocessing(224, 224, reduced_decoding=True)
     assert large.picture(encoded(waves, "JPEG")).size == waves.size

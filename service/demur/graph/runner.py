@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+import torch
 from numpy.typing import NDArray
 
 from demur.errors import ModelError
@@ -33,8 +34,9 @@ class Runner:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # A graph can name files to take its weights from. Under this "folder" there are none.
         options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, os.devnull)
-        # Without VNNI, x86's quick int8 products overflow and give wrong sums.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        # Without VNNI, x86's quick int8 products overflow. With it, this would halve the speed.
+        if not any(map(torch.cpu.get_capabilities().get, ("avx_vnni", "avx512_vnni"))):
+            options.add_session_config_entry("session.x64quantprecision", "1")
         providers: list[Any] = [CPU_PROVIDER]
         if gpu is not None and cuda_provider_installed():
             # TF32 would move logits far enough to change verdicts.

@@ -8,7 +8,7 @@ from demur.images.appearance import orientation
 
 _FEWEST_PIXELS = 2_100_000
 """Smaller photos decode quickly enough as they are."""
-_MARGIN = 1.5
+_MARGIN = 3
 """How many decoded pixels there are at least, along each side, for one that the network gets."""
 
 _T = Image.Transpose
@@ -37,7 +37,7 @@ class Extent(NamedTuple):
 
 def drafted(jpeg: ImageFile.ImageFile, shorter_side: int) -> Extent | None:
     """The decoder rounds sizes up, so its last row and column may lie partly off the picture."""
-    (width, height), side = jpeg.size, round(_MARGIN * shorter_side)
+    (width, height), side = jpeg.size, _MARGIN * shorter_side
     if width * height <= _FEWEST_PIXELS or not (draft := jpeg.draft(None, (side, side))):
         return None
     _, _, right, bottom = draft[1]
