@@ -1,9 +1,12 @@
+import io
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from demur.errors import DemurError
 from demur.images.preprocessing import Preprocessing
+from tests.files import encoded
 
 
 def noise(height, width):
@@ -51,3 +54,13 @@ def test_an_array_of_the_right_size_is_copied_as_it_is():
     found = Preprocessing(8, 8).pixels(source[:, ::-1])
     source[:] = 0
     assert found.flags.c_contiguous and np.array_equal(found, noise(8, 8)[:, ::-1])
+
+
+def test_any_buffer_is_a_file_and_other_things_are_named():
+    reading, file = Preprocessing(8, 8), encoded(noise(8, 8))
+    for kind in (bytearray, memoryview):
+        assert np.array_equal(reading.pixels(kind(file)), noise(8, 8))
+    with pytest.raises(DemurError, match="of type BytesIO"):
+        reading.pixels(io.BytesIO(file))
+    with pytest.raises(DemurError, match="is not a path"):
+        reading.pixels(file.decode("latin-1"))

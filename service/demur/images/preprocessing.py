@@ -157,7 +157,7 @@ def frames_of(source: Frames) -> Sequence[ImageLike]:
 def check_several(images: object) -> None:
     """One image can often be iterated too, as its letters or its rows."""
     rows = isinstance(images, np.ndarray) and is_image_shape(images.shape)
-    if rows or isinstance(images, str | bytes | PathLike | Image.Image):
+    if rows or isinstance(images, str | bytes | bytearray | PathLike | Image.Image):
         raise DemurError("This takes several images, and was given one: put it in a list.")
 
 
@@ -177,12 +177,14 @@ def read_file(path: str | PathLike[str]) -> bytes:
         return (path if isinstance(path, Path) else Path(path)).read_bytes()
     except OSError as error:
         raise NotFoundError(f"Cannot read {path}: {error.strerror}.", "unreadable_file") from None
+    except ValueError:
+        raise NotFoundError(f"{path!r:.60} is not a path.", "unreadable_file") from None
 
 
 def _opened(source: ImageLike) -> Encoded | Image.Image | Pixels:
-    if not isinstance(source, (bytes, str, PathLike)):
-        return source
-    return Encoded(source if isinstance(source, bytes) else read_file(source))
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        return Encoded(bytes(source))
+    return Encoded(read_file(source)) if isinstance(source, str | PathLike) else source
 
 
 def stored(source: ImageLike) -> Image.Image:
@@ -191,11 +193,12 @@ def stored(source: ImageLike) -> Image.Image:
     if isinstance(source, Image.Image):
         source.load()
         return source
-    source = np.asarray(source)
+    kind, source = type(source).__name__, np.asarray(source)
     if not is_image_shape(source.shape) or source.dtype != np.uint8:
+        found = f"{source.dtype}, shaped {source.shape}" if source.ndim else f"of type {kind}"
         raise DemurError(
-            f"An array image must be uint8, shaped HW or HWC; this one is {source.dtype}, "
-            f"shaped {source.shape}.",
+            "An image is a path, a file's bytes, a Pillow image, or a uint8 array shaped HW or "
+            f"HWC; this is {found}.",
             "not_an_image",
         )
     return Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
