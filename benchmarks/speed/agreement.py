@@ -11,6 +11,7 @@ from demur.bundle import Bundle
 from demur.images.example import Example
 from demur.images.sets import open_set
 from demur.predictor import Predictor
+from demur.schema import Prediction
 from demur.summary import table
 
 
@@ -27,50 +28,43 @@ def show_reduced_decoding() -> None:
     for file in images.enlarged(files):
         for name, pair in pairs.items():
             answers[name].append([predictor.predict(file) for predictor in pair])
-    rows = [
-        ["", "photos", "same flag", "sure", "same class", "PMF: median change", "most", "decode ms"]
-    ]
-    for name, both in answers.items():
-        sure = [a["class"] == b["class"] for a, b in both if a["confidence"] > 0.5]
-        moves = [np.abs(np.subtract(a["pmf"], b["pmf"])).max() for a, b in both]
-        times = np.median([[answer["latency_ms"]["decode"] for answer in pair] for pair in both], 0)
-        rows.append(
-            [
-                name,
-                str(len(both)),
-                f"{np.mean([a['outlier'] == b['outlier'] for a, b in both]):.1%}",
-                str(len(sure)),
-                f"{np.mean(sure):.1%}",
-                f"{np.median(moves):.4f}",
-                f"{max(moves):.3f}",
-                "{:.0f} to {:.0f}".format(*times),
-            ]
-        )
-    print(table(rows))
+    rows = [["", "same flag", "same class", "if sure", "PMF: median change", "most", "decode ms"]]
+    rows += ([name, *_agreement(both)] for name, both in answers.items())
+    print(f"{len(files)} photos\n{table(rows)}")
+
+
+def _agreement(pairs: list[list[Prediction]]) -> list[str]:
+    def column(field: str) -> np.ndarray:
+        return np.array([[answer[field] for answer in pair] for pair in pairs]).swapaxes(0, 1)
+
+    flags, classes = (np.equal(*column(field)) for field in ("outlier", "class_index"))
+    shares = flags, classes, classes[column("confidence")[0] > 0.5]
+    moves = np.abs(np.subtract(*column("pmf"))).max(1)
+    times = [np.median([latency["decode"] for latency in side]) for side in column("latency_ms")]
+    changes = f"{np.median(moves):.4f}", f"{moves.max():.3f}", "{:.0f} to {:.0f}".format(*times)
+    return [*(f"{same.mean():.1%}" for same in shares), *changes]
 
 
 def show_int8() -> None:
-    rows = [["ResNet-18", "right", "unfamiliar", "steel caught", "dogs caught"]]
+    for network in networks.PHOTOS:
+        print(network, demur.read_bundle(networks.bundle(network, "int8")).manifest.quantisation)
+    foreign = {
+        name: open_set(data_folder() / name)
+        for name in ("steel", "imagewoof/val", "imagenette/val")
+    }
+    rows, familiar = [["flowers", "right", "unfamiliar", *foreign]], _flower_sets()[1]
     for precision in ("float32", "int8"):
-        predictor = demur.load(networks.bundle("ResNet-18", precision))
-        unseen = open_set(data_folder() / "imagenette/train")
-        rows.append([f"1,000 classes, {precision}", *_figures(predictor, unseen)])
-    for precision in ("float32", "int8"):
-        rows.append(
-            [
-                f"flowers, {precision}",
-                *_figures(Predictor(_flowers(precision)), _flower_sets()[1]),
-            ]
+        predictor = Predictor(_flowers(precision))
+        answers = [
+            list(predictor.predict_many(e.source for e in part))
+            for part in (familiar, *foreign.values())
+        ]
+        right = [a["class_index"] for a in answers[0]] == predictor.manifest.classes.numbers(
+            familiar
         )
+        caught = (["unfamiliar" in answer["reasons"] for answer in part] for part in answers)
+        rows.append([precision, *(f"{np.mean(events):.1%}" for events in (right, *caught))])
     print(table(rows))
-
-
-def _figures(predictor: Predictor, familiar: list[Example]) -> list[str]:
-    sets = familiar, *(open_set(data_folder() / name) for name in ("steel", "imagewoof/val"))
-    answers = [list(predictor.predict_many(e.source for e in examples)) for examples in sets]
-    right = [a["class_index"] for a in answers[0]] == predictor.manifest.classes.numbers(familiar)
-    caught = (["unfamiliar" in answer["reasons"] for answer in part] for part in answers)
-    return [f"{np.mean(events):.1%}" for events in (right, *caught)]
 
 
 def _flower_sets() -> tuple[list[Example], list[Example]]:

@@ -24,7 +24,7 @@ def module(network: str) -> nn.Module:
 
 
 def bundle(network: str, precision: str = "float32") -> Path:
-    """Exported once, and then kept."""
+    """Exported once: delete `FOLDER` after a change to export."""
     folder = FOLDER / f"{network}-{precision}"
     if not folder.exists():
         export(network, folder, precision=precision)

@@ -17,6 +17,7 @@ import demur
 from demur.images.preprocessing import Preprocessing
 
 PLAIN, LAPLACE, BOTH = "no uncertainty", "laplace-torch", "laplace-torch + pytorch-ood"
+DRAFTED = "no uncertainty, Pillow's draft"
 _SAMPLES = 1000
 
 
@@ -46,7 +47,7 @@ class Rival:
         torch.set_num_threads(1)
         self._kind, self._reading = kind, demur.read_bundle(bundle).manifest.input
         self._gain, self._offset = (np.float32(x)[:, None, None] for x in self._reading.affine)
-        if kind == PLAIN:
+        if kind in (PLAIN, DRAFTED):
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = 1
             self._session = onnxruntime.InferenceSession(folder / "plain.onnx", options)
@@ -64,6 +65,8 @@ class Rival:
     def decode(self, file: bytes) -> np.ndarray:
         reading, image = self._reading, Image.open(io.BytesIO(file))
         mode = "L" if reading.colour == "grey" else "RGB"
+        if self._kind == DRAFTED:
+            image.draft(mode, (reading.resize, reading.resize))
         image = image if image.mode == mode else image.convert(mode)
         size, box = (reading.width, reading.height), None
         if reading.resize:
@@ -75,7 +78,7 @@ class Rival:
     @torch.inference_mode()
     def answer(self, rows: list[np.ndarray]) -> list[dict[str, object]]:
         images = np.array(rows) * self._gain + self._offset
-        if self._kind == PLAIN:
+        if self._kind in (PLAIN, DRAFTED):
             logits = self._session.run(None, {self._input: images})[0]
             return [{"class_index": index} for index in logits.argmax(1).tolist()]
         pmfs = self._laplace(

@@ -26,7 +26,7 @@ from benchmarks.speed.contenders import (
     textbook,
 )
 from benchmarks.speed.figures import spread
-from benchmarks.speed.rivals import BOTH, LAPLACE, PLAIN
+from benchmarks.speed.rivals import BOTH, DRAFTED, LAPLACE, PLAIN
 from benchmarks.traffic import forms, inferences, raw, wrk
 from demur.graph.runner import Runner
 from demur.images.streaming import batch_size
@@ -37,11 +37,8 @@ _FOR_DIGITS = {
     "mosec": [Tuning((64,), batch=32, wait_ms=2), Tuning((1,), workers=1)],
     "LitServe": [Tuning((64,), batch=32, wait_ms=10), Tuning((1,), workers=1)],
 }
-_FOR_PHOTOS = [
-    ("mosec", Tuning((64,), batch=8)),
-    ("mosec", Tuning((1,))),
-    ("LitServe", Tuning((64, 1))),
-]
+_BATCHED = [Tuning((64,), batch=8), Tuning((1,))]
+_UNBATCHED = [Tuning((64, 1))]
 _BARE = "bare decoding and onnxruntime"
 
 
@@ -66,7 +63,10 @@ def photo_case(network: str, files: list[bytes], seconds: int, routes: bool = Fa
     bundle, loads = networks.bundle(network), {"raw": raw(files)}
     exact = _every_route(bundle, files, 4) if routes else demur_on(bundle, loads)
     int8 = demur_on(networks.bundle(network, "int8"), loads, "demur, int8")
-    peers = [peer(server, PLAIN, network, files, tuning) for server, tuning in _FOR_PHOTOS]
+    tunings = _BATCHED if network == "ResNet-18" else _UNBATCHED  # A ViT gains nothing by batches.
+    kinds = (PLAIN, DRAFTED) if len(files[0]) > 2**20 else (PLAIN,)
+    peers = [peer("mosec", kind, network, files, tuning) for kind in kinds for tuning in tunings]
+    peers += [peer("LitServe", PLAIN, network, files, tuning) for tuning in _UNBATCHED]
     return Case([exact, int8, *peers], seconds, (bundle, files))
 
 

@@ -113,7 +113,7 @@ class Quantisation(Record):
 
     images: int
     changed: float = Field(description="The share of images whose best guess differs.")
-    accuracy_loss: float
+    accuracy_loss: float | None = Field(description="Null unless every image had a label.")
 
 
 class Regression(Record):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from demur.bundle import Bundle
 from demur.images.preprocessing import Preprocessing
-from demur.manifest import DEFAULT_FALSE_ALARM_RATE, Manifest
+from demur.manifest import DEFAULT_FALSE_ALARM_RATE, Manifest, Quantisation
 from demur.text import printable
 
 _LABELS_SHOWN = 12
@@ -23,11 +23,8 @@ def describe(bundle: Bundle) -> str:
         *(() if manifest.regression else _classifier_settings(manifest)),
         ("Unfamiliar", f"familiarity of {manifest.thresholds.familiarity:.3g} or less"),
     ]
-    if int8 := manifest.quantisation:
-        effect = (
-            f"{percent(int8.changed)} of best guesses, and accuracy by {-int8.accuracy_loss:+.2%}"
-        )
-        rows.append(("Precision", f"int8, which changed {effect}"))
+    if manifest.quantisation:
+        rows.append(("Precision", _precision(manifest.quantisation)))
     if dropout:
         settings = f"rate {dropout.rate:g}, in {dropout.layers} layers, {dropout.passes} passes"
         rows.append(("Dropout", settings + ", with ADF" * dropout.adf))
@@ -53,6 +50,13 @@ def _outputs(manifest: Manifest) -> str:
     shown = ", ".join(name.partition(",")[0] for name in labels[:_LABELS_SHOWN])
     more = ", …" if len(labels) > _LABELS_SHOWN else ""
     return f"{' × '.join(f'{length:,}' for length in shape)}: {shown}{more}"
+
+
+def _precision(int8: Quantisation) -> str:
+    text = f"int8, which changed {percent(int8.changed)} of {int8.images:,} best guesses"
+    if (loss := int8.accuracy_loss) is None:
+        return text
+    return f"{text}, and accuracy by {-loss:+z.2%}"
 
 
 def _classifier_settings(manifest: Manifest) -> list[tuple[str, str]]:

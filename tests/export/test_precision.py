@@ -51,6 +51,42 @@ def test_int8_is_smaller_and_gives_nearly_the_same_answers(int8, mlp_bundle, mni
     assert "int8" in demur.describe(int8) and "int8" not in demur.describe(exact)
 
 
+def test_weights_in_constant_nodes_are_quantised_too(mlp, int8, mnist, tmp_path):
+    model = networks.mlp_graph(mlp)
+    for tensor in model.graph.initializer:
+        model.graph.node.insert(
+            0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+        )
+    del model.graph.initializer[:]
+    onnx.save(model, tmp_path / "constants.onnx")
+    bundle = export(tmp_path / "constants.onnx", mnist, tmp_path / "bundle")
+    assert len(bundle.graph) < 1.1 * len(int8.graph)
+
+
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [
+        ("h = Relu(flat)", "no layer"),
+        ("q = QuantizeLinear(flat, step)\n h = DequantizeLinear(q, step)", "already"),
+        ("f = Cast<to = 10>(flat)\n g = MatMul(f, half)\n h = Cast<to = 1>(g)", "float16"),
+    ],
+)
+def test_a_network_that_cannot_be_quantised_is_refused(mnist, tmp_path, layers, cause):
+    model = networks.graph(
+        f"""(float[N, 1, 28, 28] x) => (float[N, 10] y) {{
+            flat = Flatten(x)
+            {layers}
+            y = MatMul(h, w)
+        }}""",
+        w=np.random.default_rng(0).random((784, 10), np.float32),
+        half=np.eye(784, dtype=np.float16),
+        step=np.float32(0.01),
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(ModelError, match=f"cannot be quantised .*{cause}"):
+        export(tmp_path / "model.onnx", mnist, tmp_path / "bundle", new_head=True)
+
+
 def test_an_answer_does_not_depend_on_its_batch(int8, mnist, fashion):
     predictor, image = Predictor(int8), mnist[2000].source
     together, *_ = predictor.predict_many([image, *(example.source for example in fashion[:20])])
@@ -81,7 +117,7 @@ def test_a_fall_in_accuracy_is_refused(fragile, mnist, tmp_path, way):
         "unlabelled": {"calibration": [replace(e, label=None) for e in mnist[1000:2000]]},
         "new head": {"new_head": True},
     }
-    with pytest.raises(ModelError, match=r"int8 loses .* limit is 2.0%"):
+    with pytest.raises(ModelError, match=r"int8 loses .* limit is 2.00%"):
         export(fragile, mnist, tmp_path / "bundle", **options[way])
     assert not (tmp_path / "bundle").exists()
 

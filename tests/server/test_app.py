@@ -279,3 +279,8 @@ def test_foreign_sets_are_unfamiliar(server, large_data, name):
     parts = (files[start : start + 1000] for start in range(0, len(files), 1000))
     answers = [answer for part in parts for answer in post_batch(server, part)]
     assert np.mean(["unfamiliar" in answer["reasons"] for answer in answers]) >= 0.99
+
+
+def test_a_reply_without_a_body_is_sent(server):
+    tag = server.http.get("/samples/seven.png").headers["etag"]
+    assert server.http.get("/samples/seven.png", headers={"If-None-Match": tag}).status_code == 304

@@ -64,7 +64,7 @@ def export_bundle(
     """
     check_destination(Path(out))
     wanted = Wanted.taken_from(options, task)
-    check_precision(precision, max_accuracy_loss, passes=bool(wanted))
+    check_precision(precision, max_accuracy_loss, has_dropout=bool(wanted))
     preprocessing = {name: options.pop(name) for name in PREPROCESSING_OPTIONS & options.keys()}
     chosen_device = choose_device(device)
     if task == "regression":

@@ -28,13 +28,13 @@ _RANGE_IMAGES = 256
 log = logging.getLogger("demur")
 
 
-def check_precision(precision: Precision, limit: float | None, passes: bool) -> None:
+def check_precision(precision: Precision, limit: float | None, has_dropout: bool) -> None:
     rules = {
         f"--precision is one of {get_args(Precision)}": precision in get_args(Precision),
         "--max-accuracy-loss needs --precision int8": limit is None or precision == "int8",
         "--max-accuracy-loss is a share, such as 0.02 or 2%": 0 <= (limit or 0) <= 1,
         "--precision int8 does not go with --adf, --dropout or regression": not (
-            passes and precision == "int8"
+            has_dropout and precision == "int8"
         ),
     }
     for rule, holds in rules.items():
@@ -78,7 +78,8 @@ def measure_loss(
     if loss > (limit := DEFAULT_ACCURACY_LOSS if limit is None else limit):
         unknown = "" if scored.all_labelled else " Without a label, any changed answer counts."
         raise ModelError(
-            f"int8 loses the right answer on {loss:.1%} of {len(truth):,} unseen images, and the "
-            f"limit is {limit:.1%}.{unknown} Leave out --precision, or raise --max-accuracy-loss."
+            f"int8 loses the right answer on {loss:.2%} of {len(truth):,} unseen images, and the "
+            f"limit is {limit:.2%}.{unknown} Leave out --precision, or raise --max-accuracy-loss."
         )
-    return Quantisation(images=len(truth), changed=np.mean(before != after), accuracy_loss=loss)
+    known = loss if scored.all_labelled else None
+    return Quantisation(images=len(truth), changed=np.mean(before != after), accuracy_loss=known)

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from onnxruntime.quantization import QuantType, quantize_static
 
 from demur.errors import ModelError
+from demur.graph.editing import replace_all
 from demur.graph.inputs import PIXELS, network_input
+from demur.graph.runner import Runner
 from demur.graph.versions import OLDEST_FOR_INT8, at_least
 
 _OF_TRANSFORMERS = {"LayerNormalization", "Softmax"}
@@ -41,10 +43,10 @@ class _Feed:
 def quantised(graph: bytes, images: NDArray[np.uint8]) -> bytes:
     """Each tensor's range is fixed from `images`. One found while serving would make an answer
     depend on its batch."""
-    model = at_least(onnx.load_from_string(graph), OLDEST_FOR_INT8)
-    for index, node in enumerate(model.graph.node):
-        node.name = node.name or f"unnamed/{index}"
-    transformer = any(node.op_type in _OF_TRANSFORMERS for node in model.graph.node)
+    model = _prepared(onnx.load_from_string(graph))
+    operators = {node.op_type for node in model.graph.node}
+    if "DequantizeLinear" in operators:
+        raise _unsuitable("it is quantised already")
     with TemporaryDirectory() as folder, _without_advice():
         try:
             quantize_static(
@@ -54,13 +56,35 @@ def quantised(graph: bytes, images: NDArray[np.uint8]) -> bytes:
                 per_channel=True,
                 activation_type=QuantType.QUInt8,
                 nodes_to_exclude=[n.name for n in model.graph.node if n.name.startswith("demur/")],
-                **(_WEIGHTED_LAYERS_ONLY if transformer else {}),
+                **(_WEIGHTED_LAYERS_ONLY if operators & _OF_TRANSFORMERS else {}),
             )
+            Runner(result := path.read_bytes())
         except Exception as error:  # onnxruntime's errors share no narrower base.
-            raise ModelError(
-                f"The network cannot be quantised ({error}): leave out --precision."
-            ) from None
-        return path.read_bytes()
+            raise _unsuitable(error) from None
+    weights = onnx.load_from_string(result).graph.initializer
+    if not any(w.data_type == onnx.TensorProto.INT8 and len(w.dims) > 1 for w in weights):
+        raise _unsuitable("no layer before the last has weights that can be")
+    return result
+
+
+def _prepared(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The quantiser tells nodes apart by name, and finds weights only among the initialisers."""
+    model, kept = at_least(model, OLDEST_FOR_INT8), []
+    for index, node in enumerate(model.graph.node):
+        node.name = node.name or f"unnamed/{index}"
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            model.graph.initializer.append(node.attribute[0].t)
+            model.graph.initializer[-1].name = node.output[0]
+        else:
+            kept.append(node)
+    replace_all(model.graph.node, kept)
+    return model
+
+
+def _unsuitable(cause: object) -> ModelError:
+    return ModelError(
+        f"The network cannot be quantised ({cause}): give it in float32, or leave out --precision."
+    )
 
 
 @contextmanager

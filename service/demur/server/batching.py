@@ -74,7 +74,7 @@ class Batcher(Generic[Kind, Job, Result]):
 
     async def _gather(self) -> None:
         """Take in the requests that have already arrived. Each needs two turns of the loop."""
-        before = 1
+        before = 1  # A lone request is no sign of others, and should not wait.
         while before < self.depth < self.max_size:
             before = self.depth
             await asyncio.sleep(0)
