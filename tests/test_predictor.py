@@ -82,3 +82,10 @@ def test_outputs_left_on_the_device_give_the_same_verdicts(digits, mnist):
 def test_importing_is_lazy():
     code = "import demur.cli, demur.client, sys; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_onnxruntime_keeps_no_telemetry(tmp_path):
+    """With it on, a device id and a queue of events appear in the home folder."""
+    code = "import demur, numpy; demur.load().predict(numpy.zeros((28, 28), 'uint8'))"
+    subprocess.run([sys.executable, "-c", code], env={"HOME": str(tmp_path)}, check=True)
+    assert not list(tmp_path.rglob("*onnxruntime*"))

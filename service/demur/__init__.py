@@ -1,5 +1,6 @@
 """Classify an image, and say when not to trust the answer."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from demur.server.supervisor import serve as serve
     from demur.summary import describe as describe
     from demur.uncertainty.recursion import update_covariance as update_covariance
+
+# Unless this is set before it loads, onnxruntime reports on its use to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Each name is imported on first use, because torch takes seconds to load.
 _HOMES = {
