@@ -20,7 +20,7 @@ from demur.export.extractor import HEAD_INPUT
 from demur.export.outputs import OUTPUT
 from demur.images.example import Example
 from demur.images.sets import open_set
-from demur.passes import dropout_masks
+from demur.passes import Passes
 from demur.predictor import Predictor
 from demur.schema import Options
 from demur.summary import table
@@ -96,7 +96,7 @@ def speed(subject: Subject) -> None:
     """One image at a time, with every core for each. demur's time includes the PMF and the flag."""
     predictor = demur.load(subject.bundle)
     preprocessing, dropout = predictor.manifest.input, predictor.manifest.dropout
-    masks = dropout_masks(dropout.passes, dropout.channels, dropout.rate, dropout.seed)
+    masks = Passes(demur.read_bundle(subject.bundle), predictor.device).masks()
     loop = eager.Loop(subject.network, dropout.layers, torch.from_numpy(masks))
     gain, offset = (
         torch.tensor(x, dtype=torch.float32).view(-1, 1, 1) for x in preprocessing.affine

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import base64
 import random
+import re
 import statistics
 import sys
 import time
@@ -126,7 +127,8 @@ def main() -> None:
         workers, start = server.workers, time.monotonic()
         counts, memory = uvloop.run(soak(server, options.requests, options.seconds))
         seconds, replaced = time.monotonic() - start, server.workers != workers
-        crashed = 'status="500"' in httpx.get(f"{server.url}/metrics", trust_env=False).text
+        metrics = httpx.get(f"{server.url}/metrics", trust_env=False).text
+    crashed = any(map(float, re.findall(r'status="500"} (\S+)', metrics)))
     for kind, count in counts.most_common():
         print(f"{kind:<22}{count:>9,}")
     parts = np.array_split(memory[int(WARM_UP_SHARE * len(memory)) :], 9)

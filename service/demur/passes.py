@@ -51,14 +51,18 @@ class Passes:
     def _filtering(self) -> Runner:
         return Runner(self._graph + self._additions[ADF], self._device.index, self._threads)
 
-    def run(
-        self, images: Pixels, noise_std: float, passes: int | None = None, rate: float | None = None
-    ) -> Passed:
+    def masks(self, passes: int | None = None, rate: float | None = None) -> NDArray[np.float32]:
         settings = self.settings
         rate = settings.rate if rate is None else rate
         masks = dropout_masks(passes or settings.passes, settings.channels, rate, settings.seed)
         if self._centred:  # Or the masks' own mean would bias every answer in the same way.
             masks = masks / masks.mean(0).clip(min=1e-6)
+        return masks
+
+    def run(
+        self, images: Pixels, noise_std: float, passes: int | None = None, rate: float | None = None
+    ) -> Passed:
+        settings, masks = self.settings, self.masks(passes, rate)
         shares = np.array_split(masks, -(-len(masks) // max(1, _MOST_VALUES // settings.largest)))
         size, ends = max(1, self._rows // len(masks)), 2 if noise_std else 1
         columns = []
