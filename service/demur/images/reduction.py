@@ -41,11 +41,8 @@ def drafted(jpeg: ImageFile.ImageFile, shorter_side: int) -> Extent | None:
     if width * height <= _FEWEST_PIXELS or not (draft := jpeg.draft(None, (side, side))):
         return None
     _, _, right, bottom = draft[1]
-    factor, spare, turn = (
-        round(width / right),
-        (jpeg.width - right, jpeg.height - bottom),
-        orientation(jpeg),
-    )
+    factor, turn = round(width / right), orientation(jpeg)
+    spare = jpeg.width - right, jpeg.height - bottom
     if turn in _SIDEWAYS:
         width, height, spare = height, width, spare[::-1]
     left, top = spare[0] * (turn in _ENDS_LEFT), spare[1] * (turn in _ENDS_ON_TOP)

@@ -24,12 +24,8 @@ class _Joined:
     """Sends a reply's head with its body. Each write is a system call, and wakes the client."""
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
-        transport = cycle.transport
-        self.close, self.is_closing, self._send = (
-            transport.close,
-            transport.is_closing,
-            transport.write,
-        )
+        self.close, self.is_closing = cycle.transport.close, cycle.transport.is_closing
+        self._send = cycle.transport.write
         self._awaits_head, self._head = cycle.scope["method"] != "HEAD", b""
 
     def write(self, data: bytes) -> None:
