@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from benchmarks.speed import agreement, images, offline, serving, stage
+from benchmarks.speed.rivals import DRAFTED, PLAIN
 from benchmarks.speed.serving import digit_case, photo_case
 
 PARTS = {
@@ -16,7 +17,7 @@ PARTS = {
         photo_case("ResNet-18", images.web_photos(), 8, routes=True), rounds
     ),
     "camera": lambda rounds: serving.show(
-        photo_case("ResNet-18", images.camera_photos(), 8), rounds
+        photo_case("ResNet-18", images.camera_photos(), 8, kinds=(PLAIN, DRAFTED)), rounds
     ),
     "vit": lambda rounds: serving.show(photo_case("ViT-B", images.web_photos(), 15), rounds),
     "library": offline.show_library,

@@ -26,7 +26,7 @@ from benchmarks.speed.contenders import (
     textbook,
 )
 from benchmarks.speed.figures import spread
-from benchmarks.speed.rivals import BOTH, DRAFTED, LAPLACE, PLAIN
+from benchmarks.speed.rivals import BOTH, LAPLACE, PLAIN
 from benchmarks.traffic import forms, inferences, raw, wrk
 from demur.graph.runner import Runner
 from demur.images.streaming import batch_size
@@ -59,12 +59,17 @@ def digit_case(network: str) -> Case:
     return Case([_every_route(bundle, files, 32), *peers, textbook(bundle, files)], seconds=2)
 
 
-def photo_case(network: str, files: list[bytes], seconds: int, routes: bool = False) -> Case:
+def photo_case(
+    network: str,
+    files: list[bytes],
+    seconds: int,
+    routes: bool = False,
+    kinds: tuple[str, ...] = (PLAIN,),
+) -> Case:
     bundle, loads = networks.bundle(network), {"raw": raw(files)}
     exact = _every_route(bundle, files, 4) if routes else demur_on(bundle, loads)
     int8 = demur_on(networks.bundle(network, "int8"), loads, "demur, int8")
     tunings = _BATCHED if network == "ResNet-18" else _UNBATCHED  # A ViT gains nothing by batches.
-    kinds = (PLAIN, DRAFTED) if len(files[0]) > 2**20 else (PLAIN,)
     peers = [peer("mosec", kind, network, files, tuning) for kind in kinds for tuning in tunings]
     peers += [peer("LitServe", PLAIN, network, files, tuning) for tuning in _UNBATCHED]
     return Case([exact, int8, *peers], seconds, (bundle, files))

@@ -143,10 +143,11 @@ class Predictor:
             outputs, extracted = self._features(images), perf_counter()
             verdicts = head.judge(outputs, options)
         latency = latency_since(start, extracted)
+        results: list[Answer | DemurError]
         results = list(answers.predictions(verdicts, labels, self.identity, latency))
         if options.logits or options.coverage or options.spread:
             add_details(results, head, outputs, options)
-        return [*results]
+        return results
 
     def _features(self, images: Pixels) -> Features:
         if self.runner.provider == CUDA_PROVIDER and not self.runner.fixed_batch:

@@ -32,7 +32,7 @@ _WEIGHTED_LAYERS_ONLY: dict[str, Any] = {
 class _Feed:
     def __init__(self, images: NDArray[np.uint8], size: int) -> None:
         self._batches = (
-            np.resize(images[start:], (size, *images.shape[1:]))
+            np.resize(images[start : start + size], (size, *images.shape[1:]))
             for start in range(0, len(images), size)
         )
 
