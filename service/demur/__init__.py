@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from demur.summary import describe as describe
     from demur.uncertainty.recursion import update_covariance as update_covariance
 
+__version__ = "0.2.0.dev0"
+
 # Unless this is set before it loads, onnxruntime reports on its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

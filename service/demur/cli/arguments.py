@@ -1,16 +1,15 @@
 """The command line's grammar."""
 
-import os
 from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from demur import __version__
 from demur.cli import commands
-from demur.server.settings import OPTIONS, Settings
+from demur.cli.serving import add_serving_options
 
 _DATA_FORMS = "class folders, a flat folder, a .csv, an .npz or an IDX images file"
 _UNSEEN = "images that the network never saw"
@@ -20,7 +19,7 @@ def parser() -> ArgumentParser:
     root = ArgumentParser(
         prog="demur", description="Classify an image, and say when not to trust the answer."
     )
-    root.add_argument("--version", action="version", version=f"demur {version('demur')}")
+    root.add_argument("--version", action="version", version=f"demur {__version__}")
     subparsers = root.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[..., object], summary: str) -> ArgumentParser:
@@ -28,7 +27,7 @@ def parser() -> ArgumentParser:
         subparser.set_defaults(command=command)
         return subparser
 
-    _serve(add(commands.serve, "serve a bundle, or a folder of bundles, over HTTP"))
+    add_serving_options(add(commands.serve, "serve a bundle, or a folder of bundles, over HTTP"))
     _export(add(commands.export, "make a bundle from a trained network and its images"))
     _calibrate(add(commands.calibrate, "set new thresholds, or recalibrate on production images"))
     _update(add(commands.update, "fold more training images into the covariance; not retraining"))
@@ -36,32 +35,6 @@ def parser() -> ArgumentParser:
     _predict(add(commands.predict, "classify image files"))
     _inspect(add(commands.inspect, "say what a bundle holds and promises"))
     return root
-
-
-def _serve(command: ArgumentParser) -> None:
-    command.add_argument(
-        "path",
-        nargs="?",
-        default=os.environ.get("DEMUR_PATH") or None,
-        metavar="PATH",
-        help="a bundle or a folder of bundles (DEMUR_PATH; default: the built-in digits)",
-    )
-    for name, summary in OPTIONS.items():
-        variable, default = f"DEMUR_{name.upper()}", getattr(Settings, name)
-        command.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=type(default),
-            default=os.environ.get(variable) or default,
-            help=f"{summary} ({variable}; default: {default if default != '' else 'none'})",
-        )
-    command.add_argument(
-        "--api-keys-file",
-        type=Path,
-        default=os.environ.get("DEMUR_API_KEYS_FILE") or None,
-        metavar="FILE",
-        help="require one of the keys in this file, one a line (DEMUR_API_KEYS_FILE; or list "
-        "them, with commas, in DEMUR_API_KEYS)",
-    )
 
 
 def _export(command: ArgumentParser) -> None:
@@ -166,7 +139,9 @@ def _columns(command: ArgumentParser) -> None:
 
 
 def _device(command: ArgumentParser) -> None:
-    command.add_argument("--device", default="auto", help=f"{OPTIONS['device']} (default: auto)")
+    command.add_argument(
+        "--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)"
+    )
 
 
 def _targets(command: ArgumentParser) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
@@ -11,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse
 from starlette.staticfiles import StaticFiles
 
+from demur import __version__
 from demur.bundle import artifacts_folder
 from demur.errors import DemurError
 from demur.server import openapi
@@ -37,7 +37,7 @@ def all_routes(v1: V1, v2: V2, probes: Probes) -> FastAPI:
     api = FastAPIOffline(
         title="demur",
         summary="Classifies an image, and says when not to trust the answer.",
-        version=version("demur"),
+        version=__version__,
         redoc_url=None,
         static_url=STATIC_FILES,
         exception_handlers=dict.fromkeys((DemurError, HTTPException, 500), error_response),

@@ -3,12 +3,12 @@
 import asyncio
 import io
 import math
-from importlib.metadata import version
 from typing import Any
 
 import orjson
 from fastapi import Request, Response
 
+from demur import __version__
 from demur.errors import DemurError, NotFoundError
 from demur.images.preprocessing import wrong_frame_count
 from demur.schema import Answer, Options
@@ -29,7 +29,7 @@ class V2:
 
     async def server_metadata(self) -> dict[str, Any]:
         """The server's name and extensions."""
-        return {"name": "demur", "version": version("demur"), "extensions": ["binary_tensor_data"]}
+        return {"name": "demur", "version": __version__, "extensions": ["binary_tensor_data"]}
 
     async def model_metadata(self, request: Request) -> dict[str, Any]:
         """A model's input and outputs."""
