@@ -127,6 +127,13 @@ class Regression(Record):
     width: list[float] = Field(default=[], description="The interval's mean, for each label.")
 
 
+class Strays(Record):
+    """Dead frames and unrelated pictures among the user's images. They stay flagged."""
+
+    images: int = Field(default=0, description="How many were found, in all of the sets.")
+    calibration: int = Field(default=0, description="Of those, how many would have set thresholds.")
+
+
 class Manifest(Record):
     format: Literal[1] = 1
     task: Task = "classification"
@@ -139,6 +146,7 @@ class Manifest(Record):
     thresholds: Thresholds = Thresholds()
     targets: Targets = Targets()
     calibration: Calibration | None = None
+    strays: Strays = Strays()
     quantisation: Quantisation | None = None
     dropout: Dropout | None = None
     regression: Regression | None = None
@@ -158,6 +166,17 @@ class Manifest(Record):
     def calibration_images(self) -> int:
         measured = self.regression or self.calibration
         return measured.images if measured else 0
+
+    @property
+    def promised_false_alarms(self) -> float:
+        """The share of images called unfamiliar, on average, if every stray was in truth ordinary.
+
+        The strays were taken off the top of the calibration scores, so a new image has that many
+        more places in which to be flagged.
+        """
+        ranks = self.calibration_images + 1
+        strays = self.strays.calibration
+        return (self.thresholds.familiarity * ranks + strays) / (ranks + strays)
 
     @property
     def expected_flags(self) -> dict[str, float]:
