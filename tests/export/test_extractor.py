@@ -215,3 +215,24 @@ def test_inner_layers_in_float16():
         Source(model), [Example("", image) for image in IMAGES], {}, layers=2
     )
     assert Runner(extractor.graph).run(IMAGES)[3] == pytest.approx(1.0 * (LOGITS > 0), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("published", "options", "layers", "geometry"),
+    [
+        ("crop", {}, 0, ("stretch", None)),
+        ("stretch", {}, 0, ("stretch", None)),
+        ("stretch", {"fit": "stretch"}, 0, ("stretch", None)),
+        ("crop", {"fit": "pad"}, 0, ("pad", None)),
+        ("crop", {"fit": "crop"}, 0, ("crop", 6)),
+        ("crop", {"resize": 5}, 0, ("crop", 5)),
+        ("crop", {}, 1, ("crop", 6)),
+    ],
+)
+def test_a_new_head_sees_the_whole_frame_by_default(published, options, layers, geometry):
+    model = graph(f"({NCHW} x) => (float[N, 5] y) {{ {POOL} {GEMM} }}", **WEIGHTS)
+    source = Source(model, {"size": 4, "fit": published, "resize": 6, "mean": 0.5})
+    examples = [Example("", image) for image in IMAGES]
+    preprocessing = make_extractor(source, examples, options, layers).preprocessing
+    assert (preprocessing.fit, preprocessing.resize) == geometry
+    assert preprocessing.mean == (0.5,)

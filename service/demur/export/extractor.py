@@ -12,7 +12,13 @@ import torch
 from numpy.typing import NDArray
 
 from demur.errors import ModelError
-from demur.export.feeding import as_onnx, resolve_preprocessing, stated_fields, trial_pictures
+from demur.export.feeding import (
+    as_onnx,
+    for_new_head,
+    resolve_preprocessing,
+    stated_fields,
+    trial_pictures,
+)
 from demur.export.sources import Source
 from demur.graph.editing import Nodes, cut, probe
 from demur.graph.head import Head, find_head, identity_head
@@ -89,6 +95,8 @@ def make_extractor(
     passes: bool = False,
 ) -> Extractor:
     """With no `layers`, the network needs no head."""
+    if not layers:
+        source = for_new_head(source, options)
     network = fed(source, examples, options, passes)
     model, batch = network.model, network.batch
     try:

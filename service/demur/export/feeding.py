@@ -18,6 +18,7 @@ from demur.images.example import Example
 from demur.images.preprocessing import Preprocessing, frames_of
 
 PREPROCESSING_OPTIONS = frozenset({"size", *(field.name for field in fields(Preprocessing))})
+_GEOMETRY = frozenset({"fit", "resize"})
 _TRIAL_IMAGES = 5
 
 log = logging.getLogger("demur")
@@ -35,6 +36,18 @@ def stated_fields(published: dict[str, Any], options: dict[str, Any]) -> dict[st
     if "resize" in chosen:
         chosen.setdefault("fit", "crop")
     return chosen
+
+
+def for_new_head(source: Source, options: dict[str, Any]) -> Source:
+    """The source without its author's crop, unless the options ask for one.
+
+    The crop suited the author's photos, whose subject is in the middle. A new head's subject may
+    be anywhere, such as a defect at the edge of a part.
+    """
+    if options.get("fit") == "crop" or "resize" in options:
+        return source
+    kept = {name: value for name, value in source.preprocessing.items() if name not in _GEOMETRY}
+    return replace(source, preprocessing=kept)
 
 
 def trial_pictures(examples: list[Example], background: int) -> list[Image.Image]:
