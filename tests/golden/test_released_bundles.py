@@ -1,0 +1,50 @@
+"""Bundles that a release wrote must give the answers that they gave then."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import demur
+
+RECORDS = sorted(Path(__file__).parent.glob("format-*/*.json"))
+
+
+def leaves(value, path=""):
+    """Each number, text and null inside an answer, by where it is."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {path: value}
+    found = {}
+    for key, inner in value.items():
+        found |= leaves(inner, f"{path}/{key}")
+    return found
+
+
+def test_every_kind_of_bundle_is_recorded():
+    kinds = {record.stem for record in RECORDS if record.parent.name == "format-1"}
+    assert kinds == {
+        "plain",
+        "layers",
+        "full",
+        "kronecker",
+        "int8",
+        "adf",
+        "new-head",
+        "regression",
+    }
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_released_bundle_answers_as_it_did(record):
+    predictor = demur.load(record.with_suffix(""), "cpu")
+    images = list(np.load(record.with_name("images.npy")))
+    for case in json.loads(record.read_text()):
+        answers = list(predictor.predict_many(images, **case["options"]))
+        for answer in answers:
+            del answer["latency_ms"]
+        assert leaves(answers) == pytest.approx(leaves(case["answers"]), rel=1e-3, abs=1e-5)
