@@ -25,6 +25,13 @@ def leaves(value, path=""):
     return found
 
 
+def up_to_rounding(values):
+    return {
+        path: pytest.approx(value, rel=1e-3, abs=1e-5) if isinstance(value, float) else value
+        for path, value in values.items()
+    }
+
+
 def test_every_kind_of_bundle_is_recorded():
     kinds = {record.stem for record in RECORDS if record.parent.name == "format-1"}
     assert kinds == {
@@ -47,4 +54,4 @@ def test_a_released_bundle_answers_as_it_did(record):
         answers = list(predictor.predict_many(images, **case["options"]))
         for answer in answers:
             del answer["latency_ms"]
-        assert leaves(answers) == pytest.approx(leaves(case["answers"]), rel=1e-3, abs=1e-5)
+        assert leaves(answers) == up_to_rounding(leaves(case["answers"]))
