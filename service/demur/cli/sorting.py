@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from demur.atomic import atomic_file
 from demur.errors import DataError, DemurError
 from demur.images.folders import image_files
 from demur.schema import Answer, failure
@@ -135,14 +136,22 @@ def _cells(record: Record) -> list[str]:
 
 
 def _copy(file: Path, wanted: Path) -> None:
-    """Nothing is overwritten: another file of the same name gets a number."""
+    """A copy that was cut short is completed. Any other file of the same name gets a number."""
     numbered = (wanted.with_stem(f"{wanted.stem} ({n})") for n in itertools.count(2))
     try:
         wanted.parent.mkdir(parents=True, exist_ok=True)
         for place in itertools.chain([wanted], numbered):
-            if not place.exists():
-                shutil.copy2(file, place)
+            if not place.exists() or _is_truncated_copy(place, file):
+                with atomic_file(place) as temporary:
+                    shutil.copy2(file, temporary)
+                return
             if filecmp.cmp(file, place, shallow=False):
                 return
     except OSError as error:
-        raise DemurError(f"Cannot copy {file} to {wanted}: {error.strerror}.") from None
+        raise DemurError(f"Cannot copy {file} to {wanted}: {error.strerror}.") from error
+
+
+def _is_truncated_copy(copy: Path, file: Path) -> bool:
+    if not copy.is_file() or copy.stat().st_size >= file.stat().st_size:
+        return False
+    return file.read_bytes().startswith(copy.read_bytes())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from demur.atomic import atomic_file
 from demur.bundle import HEAD, Bundle, Location, read_bundle
 from demur.classifier import Classifier
 from demur.errors import DataError, DemurError
@@ -81,9 +82,10 @@ def evaluate_bundle(
 def _write(report: Path, html: str) -> None:
     try:
         report.parent.mkdir(parents=True, exist_ok=True)
-        report.write_text(html, "utf-8")
+        with atomic_file(report) as temporary:
+            temporary.write_text(html, "utf-8")
     except OSError as error:
-        raise DemurError(f"Cannot write {report}: {error.strerror}.") from None
+        raise DemurError(f"Cannot write {report}: {error.strerror}.") from error
 
 
 def _report_file(out: Path) -> Path:

@@ -119,10 +119,10 @@ class Pipeline:
                 results += await self._answers(lane, request, part, patient=len(inputs) > 1)
         finally:
             lane.admitted -= size
-        if self._review and options.method == "calibrated":  # Other methods flag otherwise.
+        if self._review:
             for files, result in zip(inputs, results, strict=True):
                 if not isinstance(result, DemurError):
-                    self._review.offer(files, result, request_id)
+                    self._review.offer(files, result, options, request_id)
         return results
 
     def _lane_with_room(self, request: _Request) -> Lane:
