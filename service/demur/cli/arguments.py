@@ -1,14 +1,14 @@
 """The command line's grammar."""
 
-from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from demur import __version__
 from demur.cli import commands
+from demur.cli.repeats import ClassRates, Parser, Switch
 from demur.cli.serving import add_serving_options
 
 _DATA_FORMS = "class folders, a flat folder, a .csv, an .npz or an IDX images file"
@@ -16,7 +16,7 @@ _UNSEEN = "images that the network never saw"
 
 
 def parser() -> ArgumentParser:
-    root = ArgumentParser(
+    root = Parser(
         prog="demur", description="Classify an image, and say when not to trust the answer."
     )
     root.add_argument("--version", action="version", version=f"demur {__version__}")
@@ -44,10 +44,10 @@ def _export(command: ArgumentParser) -> None:
         metavar="MODEL",
         help="an .onnx or .pt2 file, module:callable, timm:NAME, torchvision:NAME or hf:NAME",
     )
-    add("--data", required=True, help=f"images to fit on, usually the training set: {_DATA_FORMS}")
+    _data(command, "images to fit on, usually the training set")
     add("--out", required=True, metavar="BUNDLE", help="the folder to write")
     held_out = command.add_mutually_exclusive_group().add_argument
-    held_out("--calibration", metavar="DATA", help=_UNSEEN)
+    held_out("--calibration", action="append", metavar="DATA", help=f"{_UNSEEN}; may repeat")
     held_out("--unseen", action="store_true", help="the network saw none of --data, so split it")
     add("--task", choices=["classification", "regression"], help="default: classification")
     _columns(command)
@@ -97,7 +97,7 @@ def _export(command: ArgumentParser) -> None:
     )
     add(
         "--reduced-decoding",
-        action=BooleanOptionalAction,
+        action=Switch,
         help="decode large JPEGs at a smaller size, which is faster (default: for classifiers)",
     )
 
@@ -105,7 +105,7 @@ def _export(command: ArgumentParser) -> None:
 def _calibrate(command: ArgumentParser, data: str = _UNSEEN) -> None:
     add = command.add_argument
     add("bundle", metavar="BUNDLE")
-    add("--data", required=True, help=f"{data}: {_DATA_FORMS}")
+    _data(command, data)
     add("--out", required=True, metavar="BUNDLE", help="the folder to write; it may be BUNDLE")
     _columns(command)
     _device(command)
@@ -114,19 +114,37 @@ def _calibrate(command: ArgumentParser, data: str = _UNSEEN) -> None:
 
 def _update(command: ArgumentParser) -> None:
     _calibrate(command, data="more of the network's training images")
-    command.add_argument("--calibration", metavar="DATA", help=_UNSEEN)
+    command.add_argument(
+        "--calibration", action="append", metavar="DATA", help=f"{_UNSEEN}; may repeat"
+    )
 
 
 def _evaluate(command: ArgumentParser) -> None:
     add = command.add_argument
     add("bundle", metavar="BUNDLE")
-    add("--data", required=True, help=f"familiar images: {_DATA_FORMS}")
+    _data(command, "familiar images")
     add("--foreign", action="append", metavar="DATA", help="images of other things; may repeat")
     add("--against", metavar="OLD", help="exit with status 3 if BUNDLE is worse than OLD")
     add("--out", metavar="REPORT", help="write an HTML report to this file")
     add("--json", action="store_true", dest="as_json", help="print the figures as JSON")
     _columns(command)
     _device(command)
+
+
+def _data(command: ArgumentParser, purpose: str) -> None:
+    add = command.add_argument
+    add("--data", required=True, action="append", help=f"{purpose}: {_DATA_FORMS}; may repeat")
+    add(
+        "--exclude",
+        action="append",
+        metavar="GLOB",
+        help="leave out the files or folders that match, such as '*_mask.png'; may repeat",
+    )
+    add(
+        "--group-by",
+        metavar="REGEX",
+        help=r"take each image's group from its path, such as '(part\d+)_'",
+    )
 
 
 def _columns(command: ArgumentParser) -> None:
@@ -158,7 +176,7 @@ def _targets(command: ArgumentParser) -> None:
     add(
         "--max-miss",
         type=_class_rate,
-        action=_Collect,
+        action=ClassRates,
         metavar="CLASS=R",
         help="of one class's images that are accepted as another; may repeat",
     )
@@ -228,16 +246,11 @@ def _rate(text: str) -> float:
     return _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
 
 
-def _class_rate(text: str) -> dict[str, float]:
+def _class_rate(text: str) -> tuple[str, float]:
     name, separator, rate = text.rpartition("=")
     if not separator:
         raise ArgumentTypeError(f"{text!r} is not a class and a rate, such as crack=0.05")
-    return {name: _rate(rate)}
-
-
-class _Collect(Action):
-    def __call__(self, _: Any, options: Namespace, value: Any, __: Any = None) -> None:
-        setattr(options, self.dest, (getattr(options, self.dest) or {}) | value)
+    return name, _rate(rate)
 
 
 def _numbers(text: str) -> list[float]:

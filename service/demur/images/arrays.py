@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from demur.errors import DataError
 from demur.images.example import Example
+from demur.images.labels import as_label
 from demur.images.preprocessing import is_image_shape
 
 _IDX_UNSIGNED_BYTES = b"\x00\x00\x08"
@@ -66,4 +67,4 @@ def _label_names(path: Path, labels: NDArray[Any], count: int) -> list[str]:
         )
     if labels.dtype.kind in "fb" and (labels == labels.round()).all():
         labels = labels.astype(int)
-    return [str(label) for label in labels.ravel().astype(str)]
+    return [as_label(str(label)) for label in labels.ravel().astype(str)]

@@ -18,3 +18,13 @@ class Example:
     """Images of one group (a camera burst, one part) are not independent of each other."""
     target: Path | NDArray[np.float32] | None = None
     """For regression: the right output, or the file that holds it."""
+    missing_mark: str | None = None
+    """What stood for no label, such as NA. It is the label after all if a class has that name."""
+    doubt: str | None = None
+    """Why the label may be no class. It matters only where the classes are named after labels."""
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Empty for an image that is held in memory."""
+        frames = self.source if isinstance(self.source, tuple) else (self.source,)
+        return tuple(frame for frame in frames if isinstance(frame, Path))

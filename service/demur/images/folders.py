@@ -1,12 +1,15 @@
 """Sets kept as folders of image files."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from demur.errors import DataError
 from demur.images.decoding import format_of
 from demur.images.example import Example
+from demur.images.labels import as_label
+from demur.images.patterns import is_excluded
 
 # Formats that the decoder refuses are listed too, so that such files are reported, not overlooked.
 IMAGE_SUFFIXES = frozenset(
@@ -35,9 +38,14 @@ def image_files(folder: Path) -> list[Path]:
     return sorted(files)
 
 
-def read_folder(folder: Path) -> list[Example]:
+def read_folder(
+    folder: Path, read_table: Callable[[Path], list[Example]], exclude: Sequence[str]
+) -> list[Example]:
     """A folder of class folders, or a flat folder without labels."""
-    files = {path: path.relative_to(folder).parts for path in image_files(folder)}
+    if idx := sorted(folder.glob("*idx3*")):
+        raise DataError(f"{folder} holds IDX files: name the images file, such as {idx[-1]}.")
+    kept = [path for path in image_files(folder) if not is_excluded(path, folder, exclude)]
+    files = {path: path.relative_to(folder).parts for path in kept}
     classes = {parts[0] for parts in files.values() if len(parts) > 1}
     loose = [path.name for path, parts in files.items() if len(parts) == 1]
     if classes and {name.lower() for name in classes} <= SPLIT_FOLDERS:
@@ -50,7 +58,8 @@ def read_folder(folder: Path) -> list[Example]:
             f"{loose[0]}: move those into a class folder or out of the set."
         )
     return [
-        Example(str(path), path, parts[0] if classes else None) for path, parts in files.items()
+        Example(str(path), path, as_label(parts[0]) if classes else None)
+        for path, parts in files.items()
     ]
 
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -13,9 +13,13 @@ from numpy.typing import NDArray
 
 from demur.errors import DataError
 from demur.images.example import Example
-from demur.text import read_lines
+from demur.text import printable, read_lines
 
 UNLABELLED = -1
+FOREIGN = "(foreign)"
+"""The label of an image that must be flagged. It is never a class."""
+
+_MOST_CLASSES_LISTED = 20
 
 Names = str | PathLike[str] | Sequence[str]
 
@@ -29,10 +33,18 @@ class Classes:
     """ImageNet's folder names, such as n01440764, for a network that has its classes."""
 
     def numbers(self, examples: Sequence[Example]) -> NDArray[np.intp]:
-        """Each image's class, or UNLABELLED."""
-        indices = self.indices({e.label for e in examples if e.label is not None})
-        numbers = [UNLABELLED if e.label is None else indices[e.label] for e in examples]
+        """Each image's class, or UNLABELLED, which foreign images get too."""
+        labels = [self._label_of(example) for example in examples]
+        indices = self.indices({label for label in labels if label is not None})
+        numbers = [UNLABELLED if label is None else indices[label] for label in labels]
         return np.array(numbers, np.intp)
+
+    def _label_of(self, example: Example) -> str | None:
+        if example.label is None and example.missing_mark is not None:
+            mark = example.missing_mark
+            named = [name for name in self.names if name.casefold() == mark.casefold()]
+            return mark if named else None
+        return None if example.label == FOREIGN else example.label
 
     def indices(self, labels: set[str]) -> dict[str, int]:
         """One reading must fit all of the labels: as names, as synsets or as numbers."""
@@ -45,12 +57,19 @@ class Classes:
             for index, name in enumerate(self.names)
             for synonym in (name, *name.split(","))
         )
-        if unknown := [label for label in labels if _plain(label) not in known]:
-            raise DataError(
-                f"The labels {some(unknown)} each name no class of the model, or several. Its "
-                f"classes are {some(self.names)}. To name them otherwise, export with --labels."
-            )
-        return {label: known[_plain(label)] for label in labels}
+        exact = _unique((index, _composed(name)) for index, name in enumerate(self.names))
+        named = {label: exact.get(_composed(label), known.get(_plain(label))) for label in labels}
+        unknown = [label for label, index in named.items() if index is None]
+        if not unknown:
+            return {label: index for label, index in named.items() if index is not None}
+        numbers = {str(index): index for index in range(len(self.names))}
+        if all(_plain(label) in numbers for label in labels):
+            return {label: numbers[_plain(label)] for label in labels}
+        raise DataError(
+            f"The labels {some(unknown)} each name no class of the model, or several. Its "
+            f"classes are {some(self.names)}. To name them otherwise, export with --labels. An "
+            f"image of no class is labelled {FOREIGN}, and an unknown label is left empty."
+        )
 
 
 def read_names(names: Names) -> list[str]:
@@ -79,6 +98,62 @@ def possible_names(found: set[str], outputs: int) -> list[list[str]]:
     )
 
 
+def as_label(text: str) -> str:
+    return FOREIGN if _plain(text) == FOREIGN else text
+
+
+def same_label(first: str, second: str) -> bool:
+    return _meaning(first) == _meaning(second)
+
+
+def usual_spellings(labels: Iterable[str], keep: Sequence[str] = ()) -> dict[str, str]:
+    """For each label, the commonest spelling of it. Labels in `keep` stay as they are."""
+    counts = Counter(labels)
+    ranked = sorted(counts, key=lambda label: (-counts[label], label))
+    usual: dict[str, str] = {}
+    for label in (*keep, *ranked):
+        usual.setdefault(_meaning(label), label if label in keep else _tidy(label))
+    return {label: label if label in keep else usual[_meaning(label)] for label in counts}
+
+
+def unify_spellings(*sets: Sequence[Example], keep: Sequence[str] = ()) -> list[list[Example]]:
+    """The sets, with one spelling for `Cat` and `cat`, or `0` and `0.0`, throughout.
+
+    `keep` names the model's classes, which stay apart however alike they are. So do single
+    letters that differ in case.
+    """
+    labels = (example.label for examples in sets for example in examples if example.label)
+    usual = usual_spellings(labels, keep)
+    return [
+        [
+            replace(example, label=usual[example.label])
+            if example.label and usual[example.label] != example.label
+            else example
+            for example in examples
+        ]
+        for examples in sets
+    ]
+
+
+def class_counts(examples: Sequence[Example]) -> str:
+    """One line that counts each class's images, or those of the largest and smallest classes."""
+    counts = Counter(example.label for example in examples)
+    unlabelled = counts.pop(None, 0)
+    foreign = counts.pop(FOREIGN, 0)
+    listed = [f"{label} {count:,}" for label, count in counts.most_common()]
+    if len(listed) > _MOST_CLASSES_LISTED:
+        half = _MOST_CLASSES_LISTED // 2
+        listed[half:-half] = [f"… {len(listed) - 2 * half:,} more classes …"]
+    if unlabelled:
+        listed.append(f"unlabelled {unlabelled:,}")
+    if foreign:
+        listed.append(f"foreign {foreign:,}")
+    total = f"{len(examples):,} images"
+    if any(example.group for example in examples):
+        total += f" in {len({example.group or example for example in examples}):,} groups"
+    return printable(f"{total}: {', '.join(listed)}")
+
+
 def some(names: Iterable[str]) -> str:
     names = sorted(names)
     return ", ".join(map(repr, names[:6])) + (", …" if len(names) > 6 else "")
@@ -91,7 +166,25 @@ def _unique(pairs: Iterable[tuple[int, str]]) -> dict[str, int]:
     return {spelling: index for index, spelling in distinct if uses[spelling] == 1}
 
 
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _tidy(label: str) -> str:
+    # pandas writes 1.0 for 1 in a column that has an empty cell.
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", _composed(label).strip())
+
+
+def _meaning(label: str) -> str:
+    """Equal for the spellings of one label. The letters `a` and `A` may be two classes."""
+    tidy = _tidy(label)
+    return tidy if len(tidy) == 1 else _plain(tidy)
+
+
 def _plain(name: str) -> str:
-    if (whole := name.removesuffix(".0")).isdecimal():  # pandas adds that if a cell is empty.
-        return str(int(whole))
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+    name = _tidy(name)
+    if name.isdecimal():
+        return str(int(name))
+    # A hyphen at either end is a sign, as in -1 or A-.
+    words = re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", unicodedata.normalize("NFKC", name))
+    return words.strip("_").casefold()

@@ -14,7 +14,7 @@ from demur.errors import DataError
 from demur.images.example import Example
 from demur.images.labels import some
 from demur.images.preprocessing import is_image_shape
-from demur.images.sets import TABLE_SUFFIXES, Data, open_set
+from demur.images.sets import EVERYTHING, TABLE_SUFFIXES, Data, Selection, open_with, read_file
 from demur.images.tables import Table
 
 _TARGET_FILES = (".npy", ".flo")
@@ -22,16 +22,20 @@ _FLO_MARK, _FLO_UNKNOWN = b"PIEH", 1e9
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
-def open_measured(data: Data, columns: Sequence[str] | None = ()) -> list[Example]:
-    """`columns` head a table's targets; None reads none. Folders and IDX files have none."""
-    if not isinstance(data, list) and Path(data).is_file():
-        if Path(data).suffix.lower() in TABLE_SUFFIXES:
-            return _from_table(
-                Table(Path(data)), [columns] if isinstance(columns, str) else columns
-            )
-        if Path(data).suffix.lower() == ".npz":
-            return open_set(_from_npz(Path(data)))
-    return open_set(data)
+def open_measured(
+    data: Data, columns: Sequence[str] | None = (), selection: Selection = EVERYTHING
+) -> list[Example]:
+    """`columns` head a table's targets; None reads none. IDX files have none."""
+    names = [columns] if isinstance(columns, str) else columns
+
+    def read(path: Path) -> list[Example]:
+        if path.suffix.lower() in TABLE_SUFFIXES:
+            return _from_table(Table(path), names)
+        if path.suffix.lower() == ".npz":
+            return _from_npz(path)
+        return read_file(path)
+
+    return open_with(read, data, selection)
 
 
 def target_of(example: Example, shape: Sequence[int]) -> NDArray[np.float32]:

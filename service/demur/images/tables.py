@@ -11,6 +11,7 @@ from pathlib import Path
 from demur.errors import DataError
 from demur.images.example import Example
 from demur.images.folders import IMAGE_SUFFIXES
+from demur.images.labels import as_label
 from demur.text import read_text
 
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
@@ -82,7 +83,7 @@ def read_table(path: Path) -> list[Example]:
     for line, cells in table.body:
         image = table.image(line, cells, table.file)
         label, group = (table.cell(cells, column) or None for column in columns)
-        examples.append(Example(str(image), image, label, group))
+        examples.append(Example(str(image), image, label and as_label(label), group))
     return examples
 
 
