@@ -80,7 +80,7 @@ from demur.bundle import read_bundle, write_bundle
 folder, one_step = sys.argv[1], sys.argv[2] == "True"
 if not one_step:  # As on a file system that cannot exchange two folders.
     storage._exchange = lambda *_: False
-old = replace(read_bundle(folder), arrays={"age": "old"})
+old = replace(read_bundle(folder), arrays={"age": "old"}, origin=None)
 for fatal in itertools.count():
     write_bundle(folder, old, lambda _: "")
     if not os.fork():

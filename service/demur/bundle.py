@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,14 @@ Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a bundle was stored, and the version that was there."""
+
+    paths: frozenset[Path]
+    version: str
+
+
+@dataclass(frozen=True)
 class Bundle:
     name: str
     manifest: Manifest
@@ -36,6 +45,8 @@ class Bundle:
     arrays: Arrays
     additions: dict[str, bytes] = field(default_factory=dict)
     """By file name. Each makes a larger graph when it is appended to `graph`."""
+    origin: Origin | None = field(default=None, compare=False)
+    """A bundle that is derived from this one must keep it, for `write_bundle` to check."""
 
 
 def artifacts_folder() -> Path:
@@ -71,6 +82,7 @@ def read_bundle(path: Location | None = None) -> Bundle:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise BundleError(f"{folder} {problem}. A bundle is a folder that `demur export` wrote.")
+    paths = _paths_to(locate(path))
     text = _read(folder, MANIFEST)
     manifest = _parse_manifest(folder, text)
     added = [DROPOUT, ADF][: 1 + manifest.dropout.adf] if manifest.dropout else []
@@ -82,13 +94,20 @@ def read_bundle(path: Location | None = None) -> Bundle:
             raise _damaged(folder, f"{file} does not match its checksum")
     try:
         with np.load(io.BytesIO(files[HEAD]), allow_pickle=False) as archive:
-            return Bundle(name, manifest, files[GRAPH], dict(archive), {n: files[n] for n in added})
+            arrays = dict(archive)
     except (ValueError, zipfile.BadZipFile) as error:
-        raise _damaged(folder, f"{HEAD} does not hold plain arrays ({error})") from None
+        raise _damaged(folder, f"{HEAD} does not hold plain arrays ({error})") from error
+    additions = {file: files[file] for file in added}
+    return Bundle(name, manifest, files[GRAPH], arrays, additions, Origin(paths, manifest.version))
 
 
 def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]) -> Bundle:
-    """`report` is given the bundle as it will be read, with its name and version."""
+    """Store a bundle. `report` is given it as it will be read, with its name and version.
+
+    Raises:
+        BundleError: `path` cannot be written, or `bundle` was read from there and has since been
+            replaced.
+    """
     folder = Path(path)
     check_destination(folder)
     head = io.BytesIO()
@@ -101,10 +120,10 @@ def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]
     sealed = replace(bundle, name=bundle_name(folder), manifest=Manifest.model_validate(fields))
     files[REPORT] = report(sealed).encode()
     try:
-        replace_folder(folder, files)
+        replace_folder(folder, files, partial(_check_replaceable, folder, bundle.origin))
     except OSError as error:
-        raise BundleError(f"Cannot write the bundle {folder}: {error}.") from None
-    return sealed
+        raise BundleError(f"Cannot write the bundle {folder}: {error}.") from error
+    return replace(sealed, origin=Origin(_paths_to(folder), sealed.manifest.version))
 
 
 def read_report(folder: Path) -> bytes:
@@ -124,6 +143,31 @@ def check_destination(folder: Path) -> None:
             f"{folder} holds {strays[0]}, which writing a bundle there would delete: "
             "move it, or choose another --out."
         )
+
+
+def _check_replaceable(folder: Path, origin: Origin | None) -> None:
+    """Work on a bundle takes minutes, and must not undo what was written there meanwhile."""
+    check_destination(folder)
+    if origin is None or origin.paths.isdisjoint(_paths_to(folder)):
+        return
+    stored = current(folder)
+    try:
+        version = _parse_manifest(stored, _read(stored, MANIFEST)).version
+    except BundleError as error:
+        raise BundleError(
+            f"{folder} was removed or damaged after it was read, so nothing was written: "
+            "restore it, and run this again."
+        ) from error
+    if version != origin.version:
+        raise BundleError(
+            f"{folder} changed from version {origin.version} to {version} after it was read, so "
+            "nothing was written: run this again to start from the new version."
+        )
+
+
+def _paths_to(folder: Path) -> frozenset[Path]:
+    """With and without links followed, since a link may be pointed elsewhere later."""
+    return frozenset({folder.absolute(), folder.parent.resolve() / folder.name, folder.resolve()})
 
 
 def _looks_like_bundle(folder: Path) -> bool:
