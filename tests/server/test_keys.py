@@ -1,12 +1,14 @@
 import os
 import re
+import signal
+import sys
 from pathlib import Path
 
 import pytest
 
 from demur.bundle import artifacts_folder
 from demur.cli import main
-from tests.serving import Server
+from tests.serving import Server, wait_until
 
 SEVEN = artifacts_folder() / "samples/seven.png"
 
@@ -71,3 +73,23 @@ def test_unusable_keys_do_not_leave_the_service_open(tmp_path, capsys, text, cau
     (tmp_path / "keys").write_text(text)
     assert main(["serve", "--port", "0", "--api-keys-file", str(tmp_path / "keys")]) == 1
     assert cause in capsys.readouterr().err
+
+
+FROM_PYTHON = """
+import demur, demur.logs
+demur.logs.log_to_stderr()
+demur.serve(port=0, workers=1, api_keys=["keyword"])
+"""
+
+
+def test_python_joins_all_the_keys_and_a_new_worker_has_the_same(tmp_path):
+    file = tmp_path / "keys"
+    file.write_text("stored\n")
+    variables = {"DEMUR_API_KEYS": "listed", "DEMUR_API_KEYS_FILE": str(file)}
+    with Server(command=[sys.executable, "-c", FROM_PYTHON], env=os.environ | variables) as server:
+        file.unlink()
+        (worker,) = server.workers()
+        os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: worker not in server.workers())
+        for key, status in [("keyword", 200), ("listed", 200), ("stored", 200), ("", 401)]:
+            assert server.http.get("/v1/models", headers={"x-api-key": key}).status_code == status

@@ -7,20 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import demur
-from demur.errors import DemurError
-from demur.server.settings import environment_keys
-from demur.text import read_lines
 
 _REGRESSED = 3
 
 
-def serve(api_keys_file: Path | None = None, **options: Any) -> None:
-    keys = environment_keys()
-    if api_keys_file:
-        if not (stored := read_lines(api_keys_file)):
-            raise DemurError(f"{api_keys_file} holds no API keys.")
-        keys += stored
-    demur.serve(api_keys=keys, **options)
+def serve(**options: Any) -> None:
+    demur.serve(**options)
 
 
 def export(**options: Any) -> None:

@@ -1,33 +1,21 @@
-"""The options of `demur serve`."""
+"""The options of `demur serve`, generated from the service's settings."""
 
-import os
 from argparse import ArgumentParser
-from pathlib import Path
 
-from demur.server.settings import OPTIONS, Settings
+from demur.server.settings import Settings, environment_values, option_name, variable_name
 
 
 def add_serving_options(command: ArgumentParser) -> None:
-    command.add_argument(
-        "path",
-        nargs="?",
-        default=os.environ.get("DEMUR_PATH") or None,
-        metavar="PATH",
-        help="a bundle or a folder of bundles (DEMUR_PATH; default: the built-in digits)",
-    )
-    for name, summary in OPTIONS.items():
-        variable, default = f"DEMUR_{name.upper()}", getattr(Settings, name)
-        command.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=type(default),
-            default=os.environ.get(variable) or default,
-            help=f"{summary} ({variable}; default: {default if default != '' else 'none'})",
-        )
-    command.add_argument(
-        "--api-keys-file",
-        type=Path,
-        default=os.environ.get("DEMUR_API_KEYS_FILE") or None,
-        metavar="FILE",
-        help="require one of the keys in this file, one a line (DEMUR_API_KEYS_FILE; or list "
-        "them, with commas, in DEMUR_API_KEYS)",
-    )
+    """Values stay text, and None when they are not given: `Settings` does the rest."""
+    for name, field in Settings.model_fields.items():
+        default = "none" if field.default is None else field.default
+        summary = f"{field.description} ({variable_name(name)}; default: {default})"
+        if name == "path":
+            command.add_argument(name, nargs="?", metavar="PATH", help=summary)
+        elif name == "api_keys":
+            # It has no option, because other users can read a process's arguments.
+            command.epilog = f"The variable {variable_name(name)} lists {field.description}."
+        else:
+            command.add_argument(option_name(name), help=summary)
+    # The log is set up first, so that a mistake in another setting is reported in its format.
+    command.set_defaults(log_format=environment_values().get("log_format"))

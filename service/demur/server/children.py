@@ -11,7 +11,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 from demur.server.settings import Settings
@@ -37,7 +37,7 @@ class Child:
         channel, far_end = socket.socketpair()
         channel.setblocking(False)
         variables = {
-            SETTINGS_VARIABLE: json.dumps(asdict(settings)),
+            SETTINGS_VARIABLE: json.dumps(settings.model_dump()),
             "PROMETHEUS_MULTIPROC_DIR": metrics_folder,
         }
         with far_end:

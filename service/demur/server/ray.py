@@ -7,7 +7,7 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from demur.server.app import Service
-from demur.server.settings import Settings, environment_keys
+from demur.server.settings import read_settings
 
 # Ray's own limit of five would leave nothing to batch. demur bounds its queue itself.
 _REQUESTS_A_REPLICA = 1024
@@ -18,7 +18,8 @@ def application(arguments: dict[str, Any]) -> Any:
     options = dict(arguments)
     replicas, threads = int(options.pop("replicas", 1)), int(options.pop("cpus", 1))
     resources = {"num_cpus": threads, "num_gpus": float(options.pop("gpus", 0))}
-    settings = Settings.parse({"api_keys": environment_keys()} | options)
+    # Ray owns the port, and on Kubernetes DEMUR_PORT may hold a Service's URL.
+    settings = read_settings({"port": 0} | options)
 
     def build() -> ASGIApp:
         torch.set_num_threads(1)

@@ -1,109 +1,204 @@
-"""What an operator can set."""
+"""What an operator can set, whichever way the service is started."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from demur.errors import DemurError
 from demur.hardware import usable_cores, usable_memory
+from demur.text import read_lines
 
 FINISH_SECONDS = 25
 """How long requests under way may take, once the port has closed."""
 CLOSING_SECONDS = 0.3
 """For connections that were being made at that moment to reach a worker."""
 
-OPTIONS = {
-    "host": "the address to listen on",
-    "port": "the port; 0 picks a free one",
-    "workers": "worker processes; 0 is one for each usable core, within reason",
-    "device": "auto, cpu, cuda or cuda:N",
-    "memory_mib": "each worker's memory for uploads and for decoding them",
-    "queue_seconds": "how much work may wait for a network before requests get 503",
-    "body_seconds": "how long a client may take to send a body",
-    "hang_seconds": "how long a worker may be silent before it is replaced",
-    "drain_seconds": "how long to go on answering after SIGTERM",
-    "reload_seconds": "how often to look for new versions on disk",
-    "log_format": "text, or json, which also logs each request",
-    "review_dir": "keep flagged images, and some accepted ones, in this folder",
-    "review_share": "the share of accepted images to keep",
-    "review_mib": "the most that the review folder may hold",
-}
-_LEAST = {
-    "workers": 0,
-    "memory_mib": 16,
-    "queue_seconds": 0,
-    "body_seconds": 1,
-    "hang_seconds": 3,
-    "drain_seconds": 0,
-    "reload_seconds": 0.01,
-    "review_share": 0,
-    "review_mib": 1,
-}
+LogFormat = Literal["text", "json"]
+
+_PREFIX = "DEMUR_"
 _MOST_AUTOMATIC_WORKERS = 8
 _WORKER_MIB = 768
 """Beside `memory_mib`."""
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
-@dataclass(frozen=True)
-class Settings:
-    """`OPTIONS` says what these mean."""
-
-    path: str | None = None
-    host: str = "127.0.0.1"
-    port: int = 8000
-    workers: int = 0
-    device: str = "auto"
-    memory_mib: int = 1280
-    queue_seconds: float = 3.0
-    body_seconds: float = 120.0
-    hang_seconds: int = 30
-    drain_seconds: float = 2.0
-    reload_seconds: float = 2.0
-    log_format: str = "text"
-    review_dir: str = ""
-    review_share: float = 0.01
-    review_mib: int = 1024
-    api_keys: Sequence[str] = field(default=(), repr=False)
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.port <= 65535:
-            raise DemurError(f"--port must be from 0 to 65535, not {self.port}.")
-        for name, least in _LEAST.items():
-            if not (value := getattr(self, name)) >= least:
-                raise DemurError(
-                    f"--{name.replace('_', '-')} must be at least {least}, not {value}."
-                )
-        if self.log_format not in ("text", "json"):
-            raise DemurError(f"--log-format is text or json, not {self.log_format!r}.")
-        if self.review_share > 1:
-            raise DemurError(f"--review-share is a share such as 0.01, not {self.review_share}.")
-        if isinstance(self.api_keys, str) or not all(map(_fits_a_header, self.api_keys)):
-            raise DemurError("API keys are a list of texts, each of ASCII and without spaces.")
-
-    @classmethod
-    def parse(cls, options: dict[str, Any]) -> Self:
-        """From text, paths or numbers. The number of workers is settled too."""
-        if unknown := options.keys() - {"path", "api_keys", *OPTIONS}:
-            raise DemurError(f"There is no option {min(unknown)!r}.")
-        kinds = {"path": os.fspath} | {name: type(getattr(cls, name)) for name in OPTIONS}
-        given = {name: value for name, value in options.items() if value is not None}
-        settings = cls(**given | {n: kind(given[n]) for n, kind in kinds.items() if n in given})
-        return replace(settings, workers=settings.workers or settings._fitting_workers())
-
-    def _fitting_workers(self) -> int:
-        if self.device != "cpu" and _NVIDIA_DRIVER.exists():
-            return 1  # Each would keep its own copy of everything on the GPU.
-        room = usable_memory() // 2**20 // (_WORKER_MIB + self.memory_mib)
-        return max(1, min(usable_cores(), room, _MOST_AUTOMATIC_WORKERS))
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def environment_keys() -> list[str]:
-    listed = os.environ.get("DEMUR_API_KEYS")
-    return [key.strip() for key in listed.split(",")] if listed else []
+def _split_at_commas(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return [key.strip() for key in value.split(",") if key.strip()]
 
 
-def _fits_a_header(key: str) -> bool:
-    return bool(key) and all("!" <= letter <= "~" for letter in key)
+_PathText = Annotated[str | None, BeforeValidator(_path_as_text)]
+_KeyList = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_at_commas)]
+
+
+class Settings(BaseSettings):
+    """The service's options. Entry points get them from `read_settings`."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=_PREFIX,
+        env_ignore_empty=True,
+        frozen=True,
+        allow_inf_nan=False,
+        # A traceback would otherwise show the keys.
+        hide_input_in_errors=True,
+    )
+
+    path: _PathText = Field(
+        default=None, description="a bundle or a folder of bundles, in place of the built-in digits"
+    )
+    host: str = Field(default="127.0.0.1", description="the address to listen on")
+    port: int = Field(default=8000, ge=0, le=65535, description="the port; 0 picks a free one")
+    workers: int = Field(
+        default=0,
+        ge=0,
+        description="worker processes; 0 is one for each usable core, within reason",
+    )
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N")
+    memory_mib: int = Field(
+        default=1280, ge=16, description="each worker's memory for uploads and for decoding them"
+    )
+    queue_seconds: float = Field(
+        default=3.0,
+        ge=0,
+        description="how much work may wait for a network before requests get 503",
+    )
+    body_seconds: float = Field(
+        default=120.0, ge=1, description="how long a client may take to send a body"
+    )
+    hang_seconds: int = Field(
+        default=30, ge=3, description="how long a worker may be silent before it is replaced"
+    )
+    drain_seconds: float = Field(
+        default=2.0, ge=0, description="how long to go on answering after SIGTERM"
+    )
+    reload_seconds: float = Field(
+        default=2.0, ge=0.01, description="how often to look for new versions on disk"
+    )
+    log_format: LogFormat = Field(
+        default="text", description="text, or json, which also logs each request"
+    )
+    review_dir: _PathText = Field(
+        default=None, description="keep flagged images, and some accepted ones, in this folder"
+    )
+    review_share: float = Field(
+        default=0.01, ge=0, le=1, description="the share of accepted images to keep"
+    )
+    review_mib: int = Field(
+        default=1024, ge=1, description="the most that the review folder may hold"
+    )
+    api_keys_file: _PathText = Field(
+        default=None, description="require an API key, and accept those in this file, one a line"
+    )
+    api_keys: _KeyList = Field(
+        default=(), repr=False, description="API keys to accept, with commas between them"
+    )
+
+
+def option_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def variable_name(field: str) -> str:
+    return _PREFIX + field.upper()
+
+
+def environment_values() -> dict[str, Any]:
+    """What the variables say, by field and not yet validated."""
+    return EnvSettingsSource(Settings)()
+
+
+def read_settings(options: Mapping[str, Any]) -> Settings:
+    """The settings to serve with, with every API key gathered and the number of workers settled.
+
+    An option that is not None overrides its variable, except that keys add up.
+
+    Raises:
+        DemurError: An option is unknown or out of bounds, or a source of keys is unusable.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    unknown = given.keys() - Settings.model_fields.keys()
+    if unknown:
+        raise DemurError(f"There is no option {min(unknown)!r}.")
+    given_keys = given.pop("api_keys", None)
+    try:
+        settings = Settings(**given)
+    except ValidationError as error:
+        raise DemurError(_explain(error.errors()[0], given)) from error
+    settled = {
+        "api_keys": _gather_keys(settings, given_keys),
+        "workers": settings.workers or _fitting_workers(settings),
+    }
+    return settings.model_copy(update=settled)
+
+
+def _explain(fault: ErrorDetails, given: Mapping[str, Any]) -> str:
+    field = str(fault["loc"][0])
+    name = option_name(field) if field in given else variable_name(field)
+    if fault["type"] == "greater_than_equal":
+        return f"{name} must be at least {fault['ctx']['ge']:g}, not {fault['input']}."
+    if fault["type"] == "less_than_equal":
+        return f"{name} must be at most {fault['ctx']['le']:g}, not {fault['input']}."
+    return f"{name} cannot be {fault['input']!r}. {fault['msg']}."
+
+
+def _gather_keys(settings: Settings, given_keys: Any) -> tuple[str, ...]:
+    """The keys of the variable, the keyword and the file."""
+    keys = _checked_keys(settings.api_keys, variable_name("api_keys"))
+    if given_keys is not None:
+        keys += _checked_keys(given_keys, "api_keys")
+    if settings.api_keys_file:
+        stored = read_lines(Path(settings.api_keys_file))
+        if not stored:
+            raise DemurError(f"{settings.api_keys_file} holds no API keys: write one on each line.")
+        keys += _checked_keys(stored, settings.api_keys_file)
+    if keys:
+        return keys
+
+    # An empty source is most likely a secret that failed to arrive, not a wish for an open service.
+    variables = map(variable_name, ("api_keys", "api_keys_file"))
+    empty_sources = [variable for variable in variables if variable in os.environ]
+    if given_keys is not None:
+        empty_sources.append("api_keys")
+    if settings.api_keys_file is not None:
+        empty_sources.append(option_name("api_keys_file"))
+    if empty_sources:
+        raise DemurError(
+            f"{empty_sources[0]} is set but holds no API keys: fill it in, or leave it unset to "
+            "serve without keys."
+        )
+    return ()
+
+
+def _checked_keys(keys: object, source: str) -> tuple[str, ...]:
+    # Text is refused so that nobody puts keys on Ray's command line, where others can read them.
+    if not isinstance(keys, list | tuple | set | frozenset):
+        raise DemurError(f"{source} must be a list of keys. Or set {variable_name('api_keys')}.")
+    if not all(map(_is_key, keys)):
+        raise DemurError(
+            f"{source} holds an unusable API key: a key is ASCII text without spaces, and is more "
+            "than commas."
+        )
+    return tuple(keys)
+
+
+def _is_key(key: object) -> bool:
+    if not isinstance(key, str) or not key.strip(","):
+        return False
+    return all("!" <= letter <= "~" for letter in key)
+
+
+def _fitting_workers(settings: Settings) -> int:
+    if settings.device != "cpu" and _NVIDIA_DRIVER.exists():
+        return 1  # Each would keep its own copy of everything on the GPU.
+    room = usable_memory() // 2**20 // (_WORKER_MIB + settings.memory_mib)
+    return max(1, min(usable_cores(), room, _MOST_AUTOMATIC_WORKERS))

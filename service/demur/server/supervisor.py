@@ -12,15 +12,21 @@ import signal
 import socket
 import tempfile
 from collections import deque
+from collections.abc import Sequence
 from ipaddress import ip_address
-from typing import Any
 
 import uvloop
 
 from demur.errors import DemurError
 from demur.server import listening
 from demur.server.children import Child
-from demur.server.settings import CLOSING_SECONDS, FINISH_SECONDS, Settings
+from demur.server.settings import (
+    CLOSING_SECONDS,
+    FINISH_SECONDS,
+    LogFormat,
+    Settings,
+    read_settings,
+)
 
 _RETRY_SECONDS = 0.01
 _RESTART_SECONDS = 1
@@ -28,9 +34,36 @@ _RESTART_SECONDS = 1
 log = logging.getLogger("demur")
 
 
-def serve(path: str | os.PathLike[str] | None = None, **options: Any) -> None:
-    """Serve a bundle or a folder of bundles until SIGTERM or SIGINT. `Settings` has the options."""
-    settings = Settings.parse({"path": path, **options})
+def serve(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    host: str | None = None,
+    port: int | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    memory_mib: int | None = None,
+    queue_seconds: float | None = None,
+    body_seconds: float | None = None,
+    hang_seconds: int | None = None,
+    drain_seconds: float | None = None,
+    reload_seconds: float | None = None,
+    log_format: LogFormat | None = None,
+    review_dir: str | os.PathLike[str] | None = None,
+    review_share: float | None = None,
+    review_mib: int | None = None,
+    api_keys_file: str | os.PathLike[str] | None = None,
+    api_keys: Sequence[str] | None = None,
+) -> None:
+    """Serve a bundle or a folder of bundles until SIGTERM or SIGINT.
+
+    The arguments are the options that `demur serve --help` describes. One that is left out comes
+    from its variable, such as `DEMUR_PORT`, or else has its default. `api_keys` are accepted as
+    well as those in `DEMUR_API_KEYS` and in the keys file.
+
+    Raises:
+        DemurError: A setting is not valid, the port is taken, or a bundle cannot be served.
+    """
+    settings = read_settings(locals())
     listening.allow_many_connections()
     listener = listening.bind(settings.host, settings.port)
     with listener, tempfile.TemporaryDirectory(prefix="demur-") as metrics:

@@ -124,5 +124,6 @@ if __name__ == "__main__":
     # uvicorn raises the signal again once it has stopped; as KeyboardInterrupt it would be noisy.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     slot, descriptor = map(int, sys.argv[1:])
+    # These are settled already, so a worker that starts later has the same keys as the others.
     settings = Settings(**json.loads(os.environ[SETTINGS_VARIABLE]))
     work(settings, slot, socket.socket(fileno=descriptor))
