@@ -1,6 +1,7 @@
 """Other people's servers, on loopback, for the length of a test."""
 
 import json
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -27,8 +28,8 @@ def answers(url):
 
 
 @contextmanager
-def started(command, ready_url):
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+def started(command, ready_url, **popen):
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, **popen) as process:
         try:
             wait_until(lambda: answers(ready_url))
             yield
@@ -65,6 +66,7 @@ def prometheus(servers, folder):
     targets = [server.url.removeprefix("http://") for server in servers]
     config["scrape_configs"][0]["static_configs"][0]["targets"] = targets
     (folder / "prometheus.yml").write_text(json.dumps(config))
+    shutil.copy(DOCKER / "prometheus/api-key", folder)
     address = f"127.0.0.1:{free_port()}"
     options = {"config.file": folder / "prometheus.yml", "storage.tsdb.path": folder / "tsdb"}
     options["web.listen-address"] = address

@@ -24,3 +24,8 @@ def test_the_manifests_fit_the_kubernetes_schema():
     assert {manifest["kind"] for manifest in manifests} == kinds
     for manifest in manifests:
         kubernetes_validate.validate(manifest, "1.34", strict=True)
+
+
+def test_the_service_does_not_set_the_pods_port_variable():
+    deployment = yaml.safe_load((DOCKER / "kubernetes/deployment.yaml").read_text())
+    assert deployment["spec"]["template"]["spec"]["enableServiceLinks"] is False
