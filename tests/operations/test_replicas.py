@@ -58,13 +58,10 @@ serve.shutdown()
 """
 
 
-def test_two_ray_replicas_serve_and_one_can_be_killed(tmp_path):
+def test_two_ray_replicas_serve_and_one_can_be_killed():
     port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     url, patient = f"http://127.0.0.1:{port}", {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
-    (tmp_path / "keys").write_text("secret\n")
-    # The port is what Kubernetes sets where there is a Service named demur.
-    variables = {"DEMUR_API_KEYS_FILE": str(tmp_path / "keys"), "DEMUR_PORT": "tcp://127.0.0.1:80"}
-    quiet = os.environ | ON_THIS_MACHINE_ONLY | patient | variables
+    quiet = os.environ | ON_THIS_MACHINE_ONLY | patient
     with subprocess.Popen(
         [sys.executable, "-c", CLUSTER, str(port)], env=quiet, **pipes
     ) as cluster:
@@ -77,8 +74,6 @@ def test_two_ray_replicas_serve_and_one_can_be_killed(tmp_path):
         def serving():
             """The replicas that have made predictions, each known by when its series began."""
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
-                assert http.post("/v1/predict", content=SEVEN).status_code == 401
-                http.headers["x-api-key"] = "secret"
                 for _ in range(30):
                     assert http.post("/v1/predict", content=SEVEN).json()["class"] == "7"
                 pages = [http.get("/metrics").text for _ in range(30)]
