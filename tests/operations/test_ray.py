@@ -3,9 +3,7 @@
 import asyncio
 
 import httpx
-from ray import cloudpickle, serve
-
-from demur.server.ray import application
+import pytest
 
 
 async def status(app, key):
@@ -14,7 +12,13 @@ async def status(app, key):
     return response.status_code
 
 
+# Ray raises this warning as it is imported, so the imports are inside the test.
+@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
 def test_a_replica_requires_the_keys_of_the_file_and_the_variable(monkeypatch, tmp_path):
+    from ray import cloudpickle, serve
+
+    from demur.server.ray import application
+
     builders = []
     ingress = serve.ingress
     monkeypatch.setattr(serve, "ingress", lambda build: builders.append(build) or ingress(build))
