@@ -7,6 +7,7 @@ import pytest
 
 from demur.bundle import artifacts_folder, read_bundle
 from demur.cli import main
+from demur.cli.arguments import parser
 
 SAMPLES = artifacts_folder() / "samples"
 MNIST = Path(__file__).parent / "data/mnist.npz"
@@ -77,3 +78,36 @@ def test_a_port_in_use_and_a_port_unserved_are_explained(run, monkeypatch):
         monkeypatch.setenv("DEMUR_PORT", str(port))
         assert f"Cannot listen on 127.0.0.1:{port}" in run("serve")[2]
     assert "Cannot reach" in run("predict", SAMPLES, "--url", f"http://127.0.0.1:{port}")[2]
+
+
+@pytest.mark.parametrize(
+    "command", ["export m --out o", "calibrate b --out o", "update b --out o", "evaluate b"]
+)
+def test_sets_and_globs_may_repeat(command):
+    repeats = "--data a --data b --exclude x --exclude y --group-by p"
+    options = parser().parse_args(f"{command} {repeats}".split())
+    assert (options.data, options.exclude, options.group_by) == (["a", "b"], ["x", "y"], "p")
+
+
+@pytest.mark.parametrize("command", ["export", "update"])
+def test_calibration_sets_may_repeat(command):
+    line = f"{command} m --out o --data a --calibration b --calibration c"
+    assert parser().parse_args(line.split()).calibration == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export m --data d --out o --out p",
+        "export m --data d --out o --mean 0.4 --mean 0.5",
+        "export m --data d --out o --reduced-decoding --no-reduced-decoding",
+        "calibrate b --data d --out o --max-miss cat=1% --max-miss cat=2%",
+        "evaluate b --data d --device auto --device cpu",
+        "predict i --bundle a --bundle b",
+        "serve --port 8000 --port 8001",
+    ],
+)
+def test_no_repeated_option_is_dropped(line, capsys):
+    with pytest.raises(SystemExit):
+        parser().parse_args(line.split())
+    assert "given more than once" in capsys.readouterr().err

@@ -1,9 +1,11 @@
 import unicodedata
+from pathlib import Path
 
 import pytest
 
 from demur.errors import DataError
-from demur.images.labels import Classes
+from demur.images.example import Example
+from demur.images.labels import FOREIGN, UNLABELLED, Classes, class_counts, unify_spellings
 
 CLASSES = Classes(
     ["tench, Tinca tinca", "English springer", "crane", "crane", "café"],
@@ -32,3 +34,41 @@ def test_a_name_is_preferred_to_a_number():
 def test_an_unknown_or_ambiguous_label_is_named(label):
     with pytest.raises(DataError, match=repr(label)):
         CLASSES.indices({label})
+
+
+def examples(*labels):
+    return [Example(str(row), Path(f"{row}.png"), label) for row, label in enumerate(labels)]
+
+
+def test_foreign_is_never_a_class():
+    assert list(CLASSES.numbers(examples(FOREIGN, "café", None))) == [UNLABELLED, 4, UNLABELLED]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["a", "A", "cat"], {"a": 0, "A": 1, "Cat": 2}),
+        (["cat", "dog"], {"0": 0, "0.0": 0, "1.0": 1}),
+        (["-1", "1"], {"-1.0": 0, "1.0": 1}),
+    ],
+)
+def test_spellings_may_be_mixed(names, expected):
+    assert Classes(names).indices(set(expected)) == expected
+
+
+def test_spellings_are_unified_across_sets():
+    first = examples("cat", "cat", "0.0", "h\u00e9ron", "a", "B-", "US", None)
+    second = examples("Cat", "0", "he\u0301ron", "A", "B", "us")
+    unified = unify_spellings(first, second, keep=["US", "us"])
+    assert [[example.label for example in part] for part in unified] == [
+        ["cat", "cat", "0", "h\u00e9ron", "a", "B-", "US", None],
+        ["cat", "0", "h\u00e9ron", "A", "B", "us"],
+    ]
+
+
+def test_classes_are_counted_in_one_short_line():
+    counted = class_counts(examples("dog", "cat", "cat", None, FOREIGN))
+    assert counted == "5 images: cat 2, dog 1, unlabelled 1, foreign 1"
+    many = class_counts(examples(*map(str, range(1000)), *map(str, range(999))))
+    assert "980 more classes" in many
+    assert many.endswith("999 1")

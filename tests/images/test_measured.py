@@ -5,6 +5,7 @@ import pytest
 
 from demur.errors import DataError
 from demur.images.measured import open_measured, target_of
+from demur.images.sets import Selection
 
 
 def read(folder, text, columns=()):
@@ -51,3 +52,22 @@ def test_pairs_of_frames_with_flow_files(tmp_path):
     for example in (first, second):
         assert target_of(example, [2, 3, 4])[:, 2, 1].tolist() == [18, 19]
     assert np.isnan(target_of(first, [2, 3, 4])).sum() == 2
+
+
+def test_sets_are_joined_and_selected(tmp_path):
+    for name, rows in (("old", "p1_a.png,1\np1_b.png,2"), ("new", "p1_a.png,1\np2_a.png,3")):
+        (tmp_path / f"{name}.csv").write_text(rows)
+    sets = [tmp_path / "old.csv", tmp_path / "new.csv"]
+    examples = open_measured(sets, selection=Selection("*_b.png", r"^p\d"))
+    assert [(e.group, target_of(e, [1])[0]) for e in examples] == [("p1", 1), ("p2", 3)]
+
+
+def test_an_image_has_one_target(tmp_path):
+    with pytest.raises(DataError, match=r"a\.png has two different targets"):
+        read(tmp_path, "a.png,1\na.png,2\n")
+
+
+def test_a_folder_takes_its_targets_from_its_table(tmp_path):
+    (tmp_path / "a.png").touch()
+    (tmp_path / "metadata.csv").write_text("file_name,angle\na.png,0.5\n")
+    assert [target_of(example, [1])[0] for example in open_measured(tmp_path)] == [0.5]

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import DataError
+from demur.images.cells import with_label
 from demur.images.example import Example
-from demur.images.labels import as_label
 from demur.images.preprocessing import is_image_shape
 
 _IDX_UNSIGNED_BYTES = b"\x00\x00\x08"
@@ -53,9 +53,9 @@ def _examples(path: Path, images: NDArray[Any], labels: NDArray[Any] | None) -> 
             f"The images in {path} must be uint8, shaped NHW or NHWC; they are {images.dtype}, "
             f"shaped {images.shape}."
         )
-    names = [None] * len(images) if labels is None else _label_names(path, labels, len(images))
+    names = [""] * len(images) if labels is None else _label_names(path, labels, len(images))
     return [
-        Example(f"{path}[{row}]", image, label)
+        with_label(Example(f"{path}[{row}]", image), label)
         for row, (image, label) in enumerate(zip(images, names, strict=True))
     ]
 
@@ -67,4 +67,4 @@ def _label_names(path: Path, labels: NDArray[Any], count: int) -> list[str]:
         )
     if labels.dtype.kind in "fb" and (labels == labels.round()).all():
         labels = labels.astype(int)
-    return [as_label(str(label)) for label in labels.ravel().astype(str)]
+    return [str(label) for label in labels.ravel().astype(str)]

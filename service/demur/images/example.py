@@ -8,6 +8,15 @@ from numpy.typing import NDArray
 
 from demur.images.preprocessing import Pixels
 
+# Formats that the decoder refuses are listed too, so that such files are reported, not overlooked.
+IMAGE_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffix in (
+        *("png", "apng", "jpg", "jpeg", "jpe", "jfif", "mpo", "webp", "avif", "tif", "tiff"),
+        *("bmp", "gif", "heic", "heif", "hif", "jxl", "jp2", "ppm", "pgm"),
+    )
+)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import DataError
+from demur.images.cells import is_missing
 from demur.images.example import Example
 from demur.images.labels import some
 from demur.images.preprocessing import is_image_shape
-from demur.images.sets import EVERYTHING, TABLE_SUFFIXES, Data, Selection, open_with, read_file
-from demur.images.tables import Table
+from demur.images.sets import EVERYTHING, Data, Selection, open_with, read_file
+from demur.images.tables import TABLE_SUFFIXES, Table
 
 _TARGET_FILES = (".npy", ".flo")
 _FLO_MARK, _FLO_UNKNOWN = b"PIEH", 1e9
@@ -113,8 +114,8 @@ def _from_table(table: Table, names: Sequence[str] | None) -> list[Example]:
             target = table.beside(texts[0])
         elif any(texts):
             target = np.array([_number(table, line, text, marks) for text in texts], np.float32)
-        source, group = files if len(files) > 1 else files[0], table.cell(cells, table.group)
-        examples.append(Example(str(files[0]), source, None, group or None, target))
+        source = files if len(files) > 1 else files[0]
+        examples.append(Example(str(files[0]), source, None, table.group_in(cells), target))
     return examples
 
 
@@ -142,7 +143,7 @@ def _marks(text: str) -> set[str]:
 
 def _number(table: Table, line: int, text: str, marks: set[str]) -> float:
     """A comma is a decimal mark only where it is the sole one, and semicolons part the cells."""
-    if not text or text.lower() in ("nan", "na", "n/a", "#n/a"):
+    if is_missing(text) or text.lower() == "none":
         return math.nan
     plain = text.replace("−", "-")
     if not _NUMBER.fullmatch(plain) or ("," in text and (marks, table.delimiter) != ({","}, ";")):

@@ -14,9 +14,7 @@ from demur.images.folders import read_folder
 from demur.images.joining import file_identity, join
 from demur.images.labels import FOREIGN
 from demur.images.patterns import group_of, is_excluded
-from demur.images.tables import read_table
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+from demur.images.tables import TABLE_SUFFIXES, read_table
 
 Part = str | PathLike[str] | list[Example]
 Data = Part | Sequence[Part]

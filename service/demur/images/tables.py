@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from demur.errors import DataError
-from demur.images.example import Example
-from demur.images.folders import IMAGE_SUFFIXES
-from demur.images.labels import as_label
+from demur.images.cells import is_missing, refuse_several_labels, with_label
+from demur.images.example import IMAGE_SUFFIXES, Example
 from demur.text import read_text
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target")
 _GROUP_HEADINGS = ("group", "groups", "groupid", "groupname")
@@ -20,7 +21,9 @@ _ROW_NUMBER_HEADINGS = ("", "id", "imageid", "index", "no", "row", "unnamed0")
 _HEADINGS = frozenset({"path", "file", "filename", "filepath", "image", *_LABEL_HEADINGS})
 _REVIEW_HEADINGS = (
     "predicted",
+    "decision",
     "confidence",
+    "gamma",
     "reasons",
     "familiarity",
     "version",
@@ -68,6 +71,10 @@ class Table:
     def cell(self, cells: list[str], column: int | None) -> str:
         return cells[column] if column is not None and column < len(cells) else ""
 
+    def group_in(self, cells: list[str]) -> str | None:
+        group = self.cell(cells, self.group)
+        return None if is_missing(group) else group
+
     def beside(self, name: str) -> Path:
         return self.path.parent / name.replace("\\", "/")
 
@@ -79,11 +86,28 @@ class Table:
 
 def read_table(path: Path) -> list[Example]:
     table = Table(path)
-    columns, examples = (_label_column(table), table.group), []
+    column = _label_column(table)
+    examples = []
     for line, cells in table.body:
         image = table.image(line, cells, table.file)
-        label, group = (table.cell(cells, column) or None for column in columns)
-        examples.append(Example(str(image), image, label and as_label(label), group))
+        if column == len(table.header) - 1 and any(cells[column + 1 :]):
+            raise DataError(
+                f"{path}, line {line}: {image.name} has several labels, {cells[column:]}. "
+                "Multi-label data is not supported yet: give each image one label, and give any "
+                "other column a heading."
+            )
+        example = Example(str(image), image, group=table.group_in(cells))
+        examples.append(with_label(example, table.cell(cells, column)))
+    refuse_several_labels(examples)
+    marks = [example.missing_mark for example in examples if example.missing_mark]
+    if marks:
+        log.warning(
+            "%s: %d labels, such as %r, are taken as empty, unless the model or --labels names "
+            "such a class.",
+            path,
+            len(marks),
+            marks[0],
+        )
     return examples
 
 
