@@ -1,11 +1,12 @@
 import io
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tifffile
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
 from demur.errors import DemurError
 from demur.images.preprocessing import Preprocessing
@@ -186,3 +187,36 @@ def test_bad_input_names_its_cause(file, code):
     with pytest.raises(DemurError) as caught:
         seen(file)
     assert caught.value.code == code
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "HEIF"])
+def test_half_a_file_is_refused_though_the_caller_told_pillow_to_accept_it(kind, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    file = encoded(PHOTO, kind)
+    with pytest.raises(DemurError, match="cut off"):
+        seen(file[: len(file) // 2])
+    assert seen(file).shape == PHOTO.shape
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is True
+
+
+def test_the_callers_other_threads_may_read_half_a_file_meanwhile(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    half = JPEG[: len(JPEG) // 2]
+    shapes = []
+
+    def read_leniently():
+        with pytest.raises(DemurError, match="cut off"):
+            seen(half)
+        return np.asarray(Image.open(io.BytesIO(half))).shape
+
+    class Interrupted(io.BytesIO):
+        def read(self, size=-1):
+            if size > len(half):  # The header is read in small parts, and the pixels are not.
+                with ThreadPoolExecutor(1) as pool:
+                    shapes.append(pool.submit(read_leniently).result())
+            return super().read(size)
+
+    with pytest.raises(DemurError, match="cut off"):
+        seen(Image.open(Interrupted(half)))
+    assert set(shapes) == {PHOTO.shape}
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is True

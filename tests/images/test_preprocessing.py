@@ -64,3 +64,17 @@ def test_any_buffer_is_a_file_and_other_things_are_named():
         reading.pixels(io.BytesIO(file))
     with pytest.raises(DemurError, match="is not a path"):
         reading.pixels(file.decode("latin-1"))
+
+
+def test_a_stored_crop_that_is_not_square_zooms_as_it_did_when_it_was_calibrated():
+    whole = np.asarray(Image.fromarray(noise(101, 202)).resize((400, 200), Image.BILINEAR), int)
+    found = Preprocessing(100, 200, fit="crop").pixels(noise(101, 202))
+    assert np.abs(found - whole[50:150, 100:300]).max() <= 1
+
+
+@pytest.mark.parametrize("colour", ["grey", "rgb"])
+@pytest.mark.parametrize("fit", ["stretch", "crop", "pad"])
+@pytest.mark.parametrize("source", [(1, 1), (1, 60_000), (60_000, 1), (20, 30)])
+def test_any_shape_fits_a_box(colour, fit, source):
+    reading = Preprocessing(20, 30, colour, fit, resize_box=(18, 34), padding=(1, 2, 3))
+    assert reading.pixels(noise(*source)).shape == reading.shape

@@ -79,10 +79,12 @@ class Trial:
         scalings = [_UNSCALED | {"colour": default.colour} | way for way in usual if scaling]
         margin = round(max(default.height, default.width) / 0.875)
         ways = [*_FITS, {"fit": "crop", "resize": margin}] if geometry else []
-        fits = [{"resize": None, "background": default.background} | way for way in ways]
+        plain = dict.fromkeys(("resize", "resize_box", "padding"))
+        fits = [plain | {"background": default.background} | way for way in ways]
         # A wrong fit can favour a wrong scaling, so the scalings get a second turn.
         for changes in (scalings, fits, scalings):
-            best = self._winner(best, [replace(best, **change) for change in changes], labels)
+            rivals = [replace(best, **change).with_covering_crop() for change in changes]
+            best = self._winner(best, rivals, labels)
         if best != default:
             before, after = (np.mean(self._logits(x).argmax(1) == labels) for x in (default, best))
             scale = Fraction(default.scale).limit_denominator(1000)
@@ -173,8 +175,12 @@ def check_answers(predicted: Rows, labels: Rows, classes: Classes) -> None:
 
 def _as_options(best: Preprocessing, default: Preprocessing) -> str:
     options = {name: value for name, value in vars(best).items() if value != getattr(default, name)}
-    if best.resize is None and default.resize:
+    # These two have no option, and follow from --fit and --size.
+    options.pop("padding", None)
+    options.pop("resize_box", None)
+    lost_box = default.resize_box is not None and best.resize_box != default.resize_box
+    if best.resize is None and (default.resize or lost_box):
         # A published resize is dropped by giving the size again.
-        del options["resize"]
+        options.pop("resize", None)
         options |= {"fit": best.fit, "size": f"{best.height}x{best.width}"}
     return " ".join(f"--{name} {' '.join(map(str, np.ravel(v)))}" for name, v in options.items())

@@ -9,6 +9,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from demur.errors import DemurError, TooLargeError, UnprocessableError, UnsupportedImageError
 from demur.images import jpeg, png, tiff
 from demur.images.reduction import Extent, drafted
+from demur.images.truncation import refusing_truncated_images
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535
@@ -58,6 +59,7 @@ class Encoded:
         """Have a large JPEG decoded with no more detail than resizing to `shorter_side` needs."""
         return drafted(self._header, shorter_side) if self._format == "JPEG" else None
 
+    @refusing_truncated_images()
     def decoded(self) -> Image.Image:
         """The first frame. It is handed over, so that it can be freed early: call this once."""
         image = self._header
@@ -84,6 +86,7 @@ class Encoded:
         return Encoded(essentials)
 
 
+@refusing_truncated_images()
 def _opened(data: bytes) -> ImageFile.ImageFile:
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Literal, get_args
@@ -15,6 +15,7 @@ from demur.errors import DemurError, NotFoundError, UnprocessableError
 from demur.images.appearance import as_seen
 from demur.images.decoding import Encoded, damaged
 from demur.images.reduction import Box, Extent
+from demur.images.truncation import refusing_truncated_images
 
 Pixels = NDArray[np.uint8]
 """[height, width, channels], or a stack of those."""
@@ -48,6 +49,11 @@ class Preprocessing:
     """How many images the network takes at once, one after another along the channels."""
     reduced_decoding: bool = False
     """Whether a large JPEG is decoded at a half, a quarter or an eighth of its size."""
+    resize_box: tuple[int, int] | None = None
+    """In place of `resize`, a height and a width that the picture covers with `crop`, fills with
+    `stretch`, or lies within with `pad`, before its centre is cut out or padded."""
+    padding: tuple[int, int, int] | None = None
+    """The colour around a picture that `resize_box` leaves too small, if not `background`."""
 
     def __post_init__(self) -> None:
         choices = {"colour": Colour, "fit": Fit, "interpolation": Interpolation}
@@ -58,6 +64,8 @@ class Preprocessing:
             "--size must be positive": min(self.height, self.width) > 0,
             "--resize must be at least --size, and does not go with --fit pad": self.resize is None
             or (self.fit != "pad" and self.resize >= max(self.height, self.width)),
+            "resize_box must be positive, and does not go with --resize": self.resize_box is None
+            or (self.resize is None and min(self.resize_box) > 0),
             "--frames is 1 or 2": self.frames in (1, 2),
             "--background must be from 0 to 255": 0 <= self.background <= 255,
             "--scale and --std must be positive": min(self.scale, *self.std) > 0,
@@ -84,6 +92,16 @@ class Preprocessing:
         mean, std = (np.tile(x, self.frames if len(x) > 1 else 1) for x in (self.mean, self.std))
         return self.scale / std, -mean / std
 
+    def with_covering_crop(self) -> "Preprocessing":
+        """The same, with a plain `crop` keeping as much of the picture as its shape allows.
+
+        Without a `resize_box`, a crop that is not square zooms in until the picture's shorter side
+        spans the crop's longer one. Bundles that were calibrated so must go on doing that.
+        """
+        if self.fit != "crop" or self._resizes_first or self.height == self.width:
+            return self
+        return replace(self, resize_box=(self.height, self.width))
+
     def pixels(self, source: Frames) -> Pixels:
         frames = frames_of(source)
         if len(frames) != self.frames:
@@ -91,14 +109,14 @@ class Preprocessing:
         return stacked([self.frame(frame) for frame in frames])
 
     def frame(self, source: ImageLike) -> Pixels:
-        if isinstance(source, np.ndarray) and source.dtype == np.uint8 and not self.resize:
+        if isinstance(source, np.ndarray) and source.dtype == np.uint8 and not self._resizes_first:
             pixels = source[..., None] if source.ndim == 2 else source
             if pixels.shape == (self.height, self.width, self.channels):
                 return np.array(pixels, order="C")  # A copy, since a camera may reuse its buffer.
         image, extent = self._seen(source)
         if self.colour == "grey" and image.mode != "L":
             image = image.convert("L")
-        if image.size != (self.width, self.height) or self.resize:
+        if image.size != (self.width, self.height) or self._resizes_first:
             image = self._fitted(image, extent or Extent(*image.size))
         if self.colour != "grey" and image.mode != "RGB":
             image = image.convert("RGB")
@@ -118,11 +136,17 @@ class Preprocessing:
             raise damaged(error) from None
 
     @property
+    def _resizes_first(self) -> bool:
+        return self.resize is not None or self.resize_box is not None
+
+    @property
     def _shorter_side(self) -> int:
-        return self.resize or max(self.height, self.width)
+        return self.resize or max(self.resize_box or (self.height, self.width))
 
     def _fitted(self, image: Image.Image, extent: Extent) -> Image.Image:
         size, resample = (self.width, self.height), Image.Resampling[self.interpolation.upper()]
+        if self.resize_box is not None:
+            return self._fitted_to_box(image, extent, self.resize_box)
         if self.fit == "crop" or self.resize:
             return image.resize(size, resample, extent.decoded(*self._centre(extent)))
         whole = extent.decoded(0, 0, extent.width, extent.height)
@@ -133,6 +157,31 @@ class Preprocessing:
             return ImageOps.pad(image.resize(inner, resample, whole), size, color=fill)
         return image.resize(size, resample, whole)
 
+    def _fitted_to_box(
+        self, image: Image.Image, extent: Extent, box: tuple[int, int]
+    ) -> Image.Image:
+        height, width = box
+        if self.fit != "stretch":
+            ratios = (extent.height / height, extent.width / width)
+            ratio = min(ratios) if self.fit == "crop" else max(ratios)
+            height = max(1, round(extent.height / ratio))
+            width = max(1, round(extent.width / ratio))
+        kept = (min(width, self.width), min(height, self.height))
+        left, right = self._span(extent.width, width, kept[0])
+        top, bottom = self._span(extent.height, height, kept[1])
+        resample = Image.Resampling[self.interpolation.upper()]
+        centre = image.resize(kept, resample, extent.decoded(left, top, right, bottom))
+        if kept == (self.width, self.height):
+            return centre
+        canvas = Image.new("RGB", (self.width, self.height), self.padding or (self.background,) * 3)
+        canvas.paste(centre, ((self.width - kept[0]) // 2, (self.height - kept[1]) // 2))
+        return canvas.convert("L") if self.colour == "grey" else canvas
+
+    def _span(self, length: int, resized: int, kept: int) -> tuple[float, float]:
+        """Where the middle `kept` of `resized` pixels lie along a side of `length`."""
+        start = (resized - kept) // 2 if self.crop_rounds_down else round((resized - kept) / 2)
+        return start * length / resized, (start + kept) * length / resized
+
     def _centre(self, extent: Extent) -> Box:
         """What torchvision's Resize and CenterCrop would keep, in the source's coordinates.
 
@@ -142,8 +191,7 @@ class Preprocessing:
 
         def span(length: int, kept: int) -> tuple[float, float]:
             resized = length * target // shorter if self.fit == "crop" else target
-            start = (resized - kept) // 2 if self.crop_rounds_down else round((resized - kept) / 2)
-            return start * length / resized, (start + kept) * length / resized
+            return self._span(length, resized, kept)
 
         left, right = span(extent.width, self.width)
         top, bottom = span(extent.height, self.height)
@@ -191,7 +239,8 @@ def stored(source: ImageLike) -> Image.Image:
     if isinstance(source := _opened(source), Encoded):
         return source.decoded()
     if isinstance(source, Image.Image):
-        source.load()
+        with refusing_truncated_images():
+            source.load()
         return source
     kind, source = type(source).__name__, np.asarray(source)
     if not is_image_shape(source.shape) or source.dtype != np.uint8:
