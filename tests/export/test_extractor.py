@@ -8,7 +8,8 @@ from scipy.special import softmax
 
 from demur.classifier import activations
 from demur.errors import ModelError
-from demur.export.extractor import make_extractor
+from demur.export.extractor import fed, make_extractor
+from demur.export.outputs import whole_network
 from demur.export.sources import Source, open_model
 from demur.graph.runner import Runner
 from demur.images.example import Example
@@ -236,3 +237,63 @@ def test_a_new_head_sees_the_whole_frame_by_default(published, options, layers, 
     preprocessing = make_extractor(source, examples, options, layers).preprocessing
     assert (preprocessing.fit, preprocessing.resize) == geometry
     assert preprocessing.mean == (0.5,)
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "columns", "rows"),
+    [
+        (100, 200, (0, 255), (0, 255)),
+        (101, 202, (0, 255), (0, 255)),
+        (400, 800, (0, 255), (0, 255)),
+        (200, 200, (0, 255), (64, 191)),
+        (100, 400, (64, 191), (0, 255)),
+    ],
+)
+def test_a_crop_that_is_not_square_keeps_all_that_its_shape_allows(height, width, columns, rows):
+    extractor = extracted("float[N, 3, H, W]", f"{POOL} {GEMM}", fit="crop", size=(100, 200))
+    x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
+    found = extractor.preprocessing.pixels(np.stack([x, y, y], 2).round().astype(np.uint8))
+    assert found[0, [0, -1], 0].tolist() == pytest.approx(columns, abs=2)
+    assert found[[0, -1], 0, 1].tolist() == pytest.approx(rows, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "ending"),
+    [
+        ("float[N, 5] y", "y = Sigmoid(z)"),
+        ("float[N, 5] y", "s = Sigmoid(z) y = Log(s)"),
+        ("float[N, 5] logits, float[N, 5] y", "logits = Identity(z) y = Sigmoid(z)"),
+    ],
+)
+def test_a_multi_label_network_is_only_a_backbone_or_a_regressor(outputs, ending):
+    text = f"({NCHW} x) => ({outputs}) {{ {POOL} z = Gemm(f, wt, b) {ending} }}"
+    source = Source(graph(text, **WEIGHTS))
+    examples = [Example("", image) for image in IMAGES]
+    with pytest.raises(ModelError, match=r"multi-label.*Sigmoid node.*--new-head"):
+        make_extractor(source, examples, {})
+    assert make_extractor(source, examples, {}, layers=0).width == 3
+    assert whole_network(fed(source, examples, {}, passes=True)).shape == [5]
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "pixel_range", "inputs"),
+    [
+        ("Bgr8", "NominalRange_0_255", 255 * POOLED[:, ::-1]),
+        ("rgb8", "normalized_1_1", 2 * POOLED - 1),
+        ("Bgr8", "Normalized_0_1", POOLED[:, ::-1]),
+        ("Rgb8", "NominalRange_16_235", 16 + 219 * POOLED),
+    ],
+)
+def test_the_standard_image_metadata_is_followed(pixel_format, pixel_range, inputs, tmp_path):
+    model = graph(f"({NCHW} x) => (float[N, 5] y) {{ {POOL} {GEMM} }}", **WEIGHTS)
+    metadata = {"Image.BitmapPixelFormat": pixel_format, "Image.NominalPixelRange": pixel_range}
+    onnx.helper.set_model_props(model, metadata)
+    _, extractor = from_file(model, tmp_path)
+    assert Runner(extractor.graph).run(IMAGES)[1][:, -3:] == pytest.approx(inputs, abs=1e-3)
+
+
+@pytest.mark.parametrize(("size", "fit"), [("[8, 8]", "crop"), ("[8, 6]", "stretch")])
+def test_yolo_crops_only_to_a_square(size, fit, tmp_path):
+    model = graph(f"(float[N, 3, H, W] x) => (float[N, 5] y) {{ {POOL} {GEMM} }}", **WEIGHTS)
+    onnx.helper.set_model_props(model, {"author": "Ultralytics", "imgsz": size})
+    assert from_file(model, tmp_path)[1].preprocessing.fit == fit

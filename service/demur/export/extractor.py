@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,24 @@ from numpy.typing import NDArray
 from demur.errors import ModelError
 from demur.export.feeding import (
     as_onnx,
+    check_understood,
     for_new_head,
     resolve_preprocessing,
     stated_fields,
     trial_pictures,
 )
 from demur.export.sources import Source
-from demur.graph.editing import Nodes, cut, probe
-from demur.graph.head import Head, find_head, identity_head
-from demur.graph.inputs import network_input, with_frames_stacked, with_free_batch, with_pixel_input
+from demur.graph.backbone import without_last_layers
+from demur.graph.editing import Nodes, cut, node_title, probe
+from demur.graph.head import Head, find_head, sigmoid_after
+from demur.graph.inputs import (
+    network_input,
+    quantises_dynamically,
+    with_batches_of_one,
+    with_frames_stacked,
+    with_free_batch,
+    with_pixel_input,
+)
 from demur.graph.layers import InnerLayer, find_inner_layers
 from demur.graph.runner import Outputs, Runner
 from demur.graph.taps import Tap, find_taps
@@ -62,6 +71,7 @@ class Fed:
 
 def fed(source: Source, examples: list[Example], options: dict[str, Any], passes: bool) -> Fed:
     """`options` are `PREPROCESSING_OPTIONS`. `passes` makes it ready for MC dropout and ADF."""
+    check_understood(source, options)
     chosen = stated_fields(source.preprocessing, options)
     pictures = trial_pictures(examples, chosen.get("background", Preprocessing.background))
     original, module = as_onnx(source, chosen, pictures)
@@ -75,6 +85,8 @@ def fed(source: Source, examples: list[Example], options: dict[str, Any], passes
     )
     bgr = preprocessing.colour == "bgr"
     model = with_pixel_input(original, preprocessing.shape, *preprocessing.affine, bgr)
+    if quantises_dynamically(model) and network_input(model).batch is None:
+        model = with_batches_of_one(model)
     if module is not None:
         names = [model.graph.output[0].name, network_input(original).name]
         outputs, inputs = probe(model, names, batch)
@@ -96,18 +108,15 @@ def make_extractor(
 ) -> Extractor:
     """With no `layers`, the network needs no head."""
     if not layers:
-        source = for_new_head(source, options)
+        network = fed(for_new_head(source, options), examples, options, passes)
+        return _backbone(network, len(source.names) if source.names else None)
     network = fed(source, examples, options, passes)
     model, batch = network.model, network.batch
-    try:
-        head = find_head(model, batch)
-    except ModelError:
-        if layers:
-            raise
-        head = identity_head(model, model.graph.output[0].name, batch)
+    head = find_head(model, batch)
+    _check_one_class_an_image(source, model, head)
     (logits,) = probe(model, [head.logits], batch)
     pixels, *hidden = find_taps(model, head.source, batch)
-    inner = find_inner_layers(model, head.source, max(0, layers - 1), batch)
+    inner = find_inner_layers(model, head.source, layers - 1, batch)
     slopes, bias = np.split(head.weights, [-1], axis=1)
 
     def check(outputs: Outputs) -> None:
@@ -118,9 +127,49 @@ def make_extractor(
     graph = feature_graph(
         network, feature_outputs(nodes, head, pixels, hidden, inner), nodes, check
     )
-    weights = [_per_class(head), *(layer.weights for layer in inner)][:layers]
+    weights = [_per_class(head), *(layer.weights for layer in inner)]
     widths = [tap.width for tap in hidden]
     return Extractor(graph, network.preprocessing, widths, slopes.shape[1], weights, network.stated)
+
+
+def _backbone(network: Fed, classes: int | None) -> Extractor:
+    """The network without its last layers, for a new head."""
+    model, features = without_last_layers(network.model, network.batch, classes)
+    (expected,) = probe(model, [features], network.batch)
+    width = expected.shape[1]
+    pixels, *hidden = find_taps(model, features, network.batch)
+
+    def check(outputs: Outputs) -> None:
+        check_equal(outputs[1][:, -width:], expected, "its graph with features")
+
+    nodes = Nodes("outputs")
+    no_head = Head(features, False, features, np.zeros((0, width + 1), np.float32))
+    names = feature_outputs(nodes, no_head, pixels, hidden, [])
+    graph = feature_graph(replace(network, model=model), names, nodes, check)
+    widths = [tap.width for tap in hidden]
+    return Extractor(graph, network.preprocessing, widths, width, [], network.stated)
+
+
+def _check_one_class_an_image(source: Source, model: onnx.ModelProto, head: Head) -> None:
+    """A softmax would make a sure answer of outputs that all say no, or that are measurements."""
+    if source.problem_type == "regression":
+        raise ModelError(
+            "The network's problem_type is regression, so its outputs are not class scores. Export "
+            "it with --task regression, or use it as a backbone with --new-head."
+        )
+    if len(head.weights) == 1:
+        return
+    sigmoid = sigmoid_after(model, head)
+    if sigmoid is not None:
+        cause = f"its {len(head.weights)} logits go through {node_title(sigmoid)}"
+    elif source.problem_type == "multi_label_classification":
+        cause = "its problem_type is multi_label_classification"
+    else:
+        return
+    raise ModelError(
+        f"The network is multi-label ({cause}), and demur gives each image exactly one class. "
+        "Use it as a backbone with --new-head, on images that have one class each."
+    )
 
 
 def feature_outputs(
@@ -149,7 +198,9 @@ def feature_graph(
         check_equal(alone[1], together[1][:1], "the same with another batch size")
         return graph
 
-    if network_input(model).batch is not None:
+    if quantises_dynamically(model):
+        log.warning("The network is quantised dynamically, so batching will not speed it up.")
+    elif network_input(model).batch is not None:
         with suppress(ModelError):
             return checked(with_free_batch(model))
         log.warning("The network's batch size is fixed, so batching will not speed it up.")

@@ -18,7 +18,7 @@ from demur.images.example import Example
 from demur.images.preprocessing import Preprocessing, frames_of
 
 PREPROCESSING_OPTIONS = frozenset({"size", *(field.name for field in fields(Preprocessing))})
-_GEOMETRY = frozenset({"fit", "resize"})
+_GEOMETRY = frozenset({"fit", "resize", "resize_box", "padding"})
 _TRIAL_IMAGES = 5
 
 log = logging.getLogger("demur")
@@ -27,7 +27,15 @@ log = logging.getLogger("demur")
 def stated_fields(published: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     # The author's resize was meant for the author's size and fit.
     refitted = options.get("fit", published.get("fit")) != published.get("fit")
-    stale = {"resize"} if refitted or "size" in options else set()
+    stale = set()
+    if refitted or not options.keys().isdisjoint({"size", "resize", "resize_box"}):
+        stale |= {"resize", "resize_box"}
+    if refitted or "background" in options:
+        stale.add("padding")
+    if "size" in options and published.get("fit") == "pad" and not refitted:
+        # Only a picture that is fitted to a box is padded in the author's colour.
+        box = tuple(np.broadcast_to(options["size"], 2).tolist())
+        options = {"resize_box": box} | options
     chosen = {name: value for name, value in published.items() if name not in stale} | options
     if "size" in chosen:
         chosen["height"], chosen["width"] = np.broadcast_to(chosen.pop("size"), 2).tolist()
@@ -47,7 +55,22 @@ def for_new_head(source: Source, options: dict[str, Any]) -> Source:
     if options.get("fit") == "crop" or "resize" in options:
         return source
     kept = {name: value for name, value in source.preprocessing.items() if name not in _GEOMETRY}
-    return replace(source, preprocessing=kept)
+    return replace(source, preprocessing=kept, geometry_known=True)
+
+
+def check_understood(source: Source, options: dict[str, Any]) -> None:
+    """Refuse a network whose own transform demur cannot follow, unless the options replace it."""
+    if not source.scaling_known and options.keys().isdisjoint({"scale", "mean", "std"}):
+        raise ModelError(
+            "The network's own image processor scales pixel values in a way that demur cannot "
+            "reproduce. Give the nearest scaling with --scale, --mean and --std."
+        )
+    if not source.geometry_known and options.keys().isdisjoint({"fit", "resize"}):
+        raise ModelError(
+            "The network's own image processor resizes pictures in a way that demur cannot "
+            "reproduce. Choose the nearest way with --fit stretch, crop or pad (and --size or "
+            "--resize if need be), and check the accuracy that the export reports."
+        )
 
 
 def trial_pictures(examples: list[Example], background: int) -> list[Image.Image]:
@@ -119,4 +142,4 @@ def resolve_preprocessing(
             f"The network takes {implied.shape} (height, width, channels), but the options ask "
             f"for {result.shape}."
         )
-    return result
+    return result.with_covering_crop()

@@ -5,12 +5,14 @@ import importlib
 import sys
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnx.inliner
 import torch
 from google.protobuf.message import DecodeError
 from torch import nn
@@ -18,23 +20,23 @@ from torch import nn
 from demur.errors import ModelError
 from demur.export.checkpoints import load_weights, pickled_classes
 from demur.export.hubs import HUBS
+from demur.export.source import Source
 from demur.graph.versions import OLDEST_THAT_RUNS, at_least
+
+__all__ = ["Model", "Source", "open_model"]
 
 _NAME_KEYS = ("names", "labels", "classes", "class_names", "id2label")
 _SIZE_KEYS = ("imgsz", "image_size", "size")
+# The values of ONNX's Image.BitmapPixelFormat and Image.NominalPixelRange.
+_PIXEL_FORMATS = {"gray8": "grey", "rgb8": "rgb", "bgr8": "bgr"}
+_PIXEL_RANGES: dict[str, dict[str, Any]] = {
+    "nominalrange_0_255": {"scale": 1.0},
+    "normalized_0_1": {"scale": 1 / 255},
+    "normalized_1_1": {"scale": 1 / 255, "mean": 0.5, "std": 0.5},
+    "nominalrange_16_235": {"scale": 219 / 255, "mean": -16.0},
+}
 
 Model = str | PathLike[str] | nn.Module
-Network = onnx.ModelProto | torch.export.ExportedProgram | nn.Module
-
-
-@dataclass(frozen=True)
-class Source:
-    network: Network
-    preprocessing: dict[str, Any] = field(default_factory=dict)
-    """The fields of `Preprocessing` that the network's author states."""
-    names: list[str] | None = None
-    retrained: bool = False
-    """Whether the weights are the user's, so that the author's statements may no longer hold."""
 
 
 def open_model(model: Model, weights: str | PathLike[str] | None = None) -> Source:
@@ -49,7 +51,7 @@ def open_model(model: Model, weights: str | PathLike[str] | None = None) -> Sour
 def _open(model: str, pretrained: bool) -> Source:
     path, (hub, colon, name) = Path(model), model.partition(":")
     if colon and hub in HUBS:
-        return Source(*HUBS[hub](name, pretrained))
+        return HUBS[hub](name, pretrained)
     if colon and not path.exists():
         return Source(_call(model))
     if not path.exists():
@@ -90,6 +92,8 @@ def _open_onnx(path: Path) -> Source:
         network = onnx.load(path)
     except (OSError, DecodeError, onnx.checker.ValidationError) as error:
         raise ModelError(f"{path} is not a readable ONNX file: {error}") from None
+    if network.functions:  # They would hide their layers.
+        network = onnx.inliner.inline_local_functions(network)
     network = at_least(network, OLDEST_THAT_RUNS)
     metadata = {entry.key: _literal(entry.value) for entry in network.metadata_props}
     names = next((metadata[key] for key in _NAME_KEYS if key in metadata), None)
@@ -101,15 +105,27 @@ def _open_onnx(path: Path) -> Source:
             if all(str(k).isdecimal() for k in names)
             else None
         )
-    preprocessing = {}
+    preprocessing = _image_metadata(network)
     match next((metadata[key] for key in _SIZE_KEYS if key in metadata), None):
         case int() | [int(), int()] as size:
             preprocessing["size"] = size
     if metadata.get("author") == "Ultralytics":
-        preprocessing |= {"fit": "crop", "scale": 1 / 255}
+        # Its classify_transforms crops to a square, but stretches to any other shape.
+        sides = np.ravel(preprocessing.get("size", 0))
+        preprocessing |= {"fit": "crop" if sides[0] == sides[-1] else "stretch", "scale": 1 / 255}
     return Source(
         network, preprocessing, list(map(str, names)) if isinstance(names, list) else None
     )
+
+
+def _image_metadata(network: onnx.ModelProto) -> dict[str, Any]:
+    """The fields of `Preprocessing` in ONNX's standard metadata, where case does not matter."""
+    metadata = {entry.key.lower(): entry.value.lower() for entry in network.metadata_props}
+    fields = dict(_PIXEL_RANGES.get(metadata.get("image.nominalpixelrange", ""), {}))
+    pixel_format = metadata.get("image.bitmappixelformat")
+    if pixel_format in _PIXEL_FORMATS:
+        fields["colour"] = _PIXEL_FORMATS[pixel_format]
+    return fields
 
 
 def _literal(text: str) -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto
 
 from demur.errors import ModelError
-from demur.graph.editing import Nodes, attributes_of, node_title, probe, varying_tensors
+from demur.graph.editing import Nodes, attributes_of, needed_for, node_title, probe, varying_tensors
 
 LINEAR_OPERATORS = frozenset({"Gemm", "MatMul", "Conv"})
 _LINKS = frozenset({"Softmax", "LogSoftmax", "Sigmoid"})
@@ -32,6 +32,8 @@ class Head:
     convolutional: bool
     logits: str
     weights: NDArray[np.float32]
+    layer_output: str = ""
+    """The tensor that the layer writes, if the network has the layer."""
 
     def features(self, nodes: Nodes) -> str:
         """Add the nodes that make `source` a matrix, with a row for each image."""
@@ -57,6 +59,18 @@ def find_head(model: ModelProto, batch: NDArray[np.uint8]) -> Head:
                 log.warning("Of the outputs %s, %r is taken as the answer.", outputs, output)
             return head
     raise faults[0]
+
+
+def sigmoid_after(model: ModelProto, head: Head) -> NodeProto | None:
+    """A sigmoid that reads the head's logits, on the way to any of the outputs."""
+    reached = {head.layer_output or head.logits}
+    for node in needed_for([output.name for output in model.graph.output], model.graph.node):
+        if reached.isdisjoint(node.input) or node.op_type in {*LINEAR_OPERATORS, "Shape"}:
+            continue
+        if node.op_type == "Sigmoid":
+            return node
+        reached.update(node.output)
+    return None
 
 
 def identity_head(model: ModelProto, tensor: str, batch: NDArray[np.uint8]) -> Head:
@@ -103,7 +117,7 @@ def _head_of(model: ModelProto, output: str, batch: NDArray[np.uint8]) -> Head:
             weights[:, -1] += value.ravel() * (1 if step.op_type == "Add" else -1)
         else:
             weights *= value.reshape(-1, 1) ** (1 if step.op_type == "Mul" else -1)
-    return Head(node.input[0], node.op_type == "Conv", logits, weights)
+    return Head(node.input[0], node.op_type == "Conv", logits, weights, node.output[0])
 
 
 def _is_affine(node: NodeProto, live: list[str]) -> bool:

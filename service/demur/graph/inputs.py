@@ -148,6 +148,17 @@ def with_free_batch(model: ModelProto) -> ModelProto:
     return result
 
 
+def quantises_dynamically(model: ModelProto) -> bool:
+    """Such a network rounds by the range of a whole batch, so one image would sway another."""
+    return any(node.op_type.startswith("DynamicQuantize") for node in model.graph.node)
+
+
+def with_batches_of_one(model: ModelProto) -> ModelProto:
+    result = copied(model)
+    result.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+    return result
+
+
 def with_float_pixels(model: ModelProto) -> ModelProto:
     """For noise that is neither rounded nor clipped."""
     result = copied(model)
