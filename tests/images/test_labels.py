@@ -66,6 +66,29 @@ def test_spellings_are_unified_across_sets():
     ]
 
 
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ("cat", "cat."),
+        ("cat", "cat\0"),
+        ("cat", "\u200bcat"),
+        ("cat", "\x1b[32mcat\x1b[0m"),
+        ("10", "1.000000000000000000e+01"),
+        ("0", "\uff10"),
+    ],
+)
+def test_a_stray_spelling_is_no_class_of_its_own(usual, other):
+    [unified] = unify_spellings(examples(usual, usual, other))
+    assert {example.label for example in unified} == {usual}
+    assert Classes(["dog", usual]).indices({"dog", other}) == {"dog": 0, other: 1}
+
+
+def test_labels_that_only_look_alike_stay_apart():
+    labels = ["1.1", "1.10", "1", "-1", "1e00", "C", "C+", "C-", "."]
+    [unified] = unify_spellings(examples(*labels))
+    assert [example.label for example in unified] == labels
+
+
 def test_classes_are_counted_in_one_short_line():
     counted = class_counts(examples("dog", "cat", "cat", None, FOREIGN))
     assert counted == "5 images: cat 2, dog 1, unlabelled 1, foreign 1"

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from os import PathLike
 from pathlib import Path
 
@@ -20,6 +21,10 @@ FOREIGN = "(foreign)"
 """The label of an image that must be flagged. It is never a class."""
 
 _MOST_CLASSES_LISTED = 20
+# A terminal's colour codes, the padding of fixed-width exports, and marks of no width.
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+# pandas writes 1 as 1.0, and NumPy as 1.0e+00. Without a sign, 4e00 is more likely a code.
+_FLOAT = re.compile(r"-?\d+(\.0+|(\.\d+)?[eE][-+]\d\d?)")
 
 Names = str | PathLike[str] | Sequence[str]
 
@@ -171,18 +176,21 @@ def _composed(name: str) -> str:
 
 
 def _tidy(label: str) -> str:
-    # pandas writes 1.0 for 1 in a column that has an empty cell.
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", _composed(label).strip())
+    """Without what cannot be seen, and with a whole number written as one."""
+    visible = _INVISIBLE.sub("", _composed(label)).strip()
+    if _FLOAT.fullmatch(visible) and float(visible).is_integer():
+        return str(int(Decimal(visible)))
+    return visible or label
 
 
 def _meaning(label: str) -> str:
     """Equal for the spellings of one label. The letters `a` and `A` may be two classes."""
-    tidy = _tidy(label)
-    return tidy if len(tidy) == 1 else _plain(tidy)
+    letter = _tidy(label).removesuffix(".")
+    return letter if len(letter) == 1 and letter.isalpha() else _plain(label)
 
 
 def _plain(name: str) -> str:
-    name = _tidy(name)
+    name = re.sub(r"(?<=\w)\.$", "", _tidy(name))
     if name.isdecimal():
         return str(int(name))
     # A hyphen at either end is a sign, as in -1 or A-.
