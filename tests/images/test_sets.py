@@ -228,8 +228,8 @@ def test_nan_in_an_npz_is_no_label(tmp_path):
 
 
 def test_a_review_table_is_read_without_warnings(tmp_path, caplog):
-    header = "path,label,predicted,decision,confidence,gamma,reasons,familiarity,version,time"
-    rows = "a.png,,7,7,0.95,0.9,,0.5,ab,2025\nb.png,1,7,,0.5,0.9,ambiguous,0.5,ab,2025"
+    header = "path,label,predicted,decision,confidence,gamma,reasons,familiarity,version,options"
+    rows = "a.png,,7,7,0.95,0.9,,0.5,ab,samples=9\nb.png,1,7,,0.5,0.9,ambiguous,0.5,ab,samples=9"
     assert labels(table(tmp_path, f"{header}\n{rows}")) == [None, "1"]
     assert not caplog.records
 

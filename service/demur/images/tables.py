@@ -19,17 +19,8 @@ _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target"
 _GROUP_HEADINGS = ("group", "groups", "groupid", "groupname")
 _ROW_NUMBER_HEADINGS = ("", "id", "imageid", "index", "no", "row", "unnamed0")
 _HEADINGS = frozenset({"path", "file", "filename", "filepath", "image", *_LABEL_HEADINGS})
-_REVIEW_HEADINGS = (
-    "predicted",
-    "decision",
-    "confidence",
-    "gamma",
-    "reasons",
-    "familiarity",
-    "version",
-    "time",
-    "request_id",
-)
+# A table with these was written by --review-dir, whose other columns are for the reviewer.
+_REVIEW_HEADINGS = frozenset({"familiarity", "reasons", "version"})
 _DELIMITERS = ",;\t|"
 
 Row = tuple[int, list[str]]
@@ -144,11 +135,8 @@ def _label_column(table: Table) -> int | None:
         log.warning(
             "%s: the column %r is taken for the labels.", table.path, table.cell(header, *labels)
         )
-    if unused := [
-        header[c]
-        for c in others
-        if c not in labels and c < len(header) and header[c] not in _REVIEW_HEADINGS
-    ]:
+    unused = [header[c] for c in others if c not in labels and c < len(header)]
+    if unused and not _REVIEW_HEADINGS.issubset(header):
         log.warning(
             "%s: the columns %s are not used; only `group` ties images together.",
             table.path,
