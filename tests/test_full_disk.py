@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from demur.atomic import atomic_file
 from demur.bundle import artifacts_folder
 from demur.cli import main
 from tests.conftest import DATA
@@ -157,3 +158,12 @@ def test_a_truncated_copy_is_completed(tmp_path):
     (tmp_path / "boot.png").write_bytes(BOOT.read_bytes()[:100])
     assert main(["predict", str(BOOT), "--copy-outliers", str(tmp_path)]) == 0
     assert files_in(tmp_path) == {"boot.png": BOOT.read_bytes()}
+
+
+def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):
+    (tmp_path / "report").touch(0o600)
+    (tmp_path / "link").symlink_to("report")
+    with atomic_file(tmp_path / "link") as temporary:
+        temporary.write_bytes(b"new")
+    assert files_in(tmp_path) == {"report": b"new", "link": b"new"}
+    assert (tmp_path / "report").stat().st_mode & 0o777 == 0o600

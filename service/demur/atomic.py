@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,9 @@ def atomic_file(path: Path) -> Iterator[Path]:
     path = Path(os.path.realpath(path))
     temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
+        if path.exists():  # A file that was made private stays so.
+            temporary.touch(0o600)
+            temporary.chmod(stat.S_IMODE(path.stat().st_mode))
         yield temporary
         with temporary.open("rb") as file:
             os.fsync(file.fileno())  # Some file systems tell of a full disk only now.

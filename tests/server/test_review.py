@@ -27,9 +27,11 @@ def reviewed(mlp_bundle, tmp_path_factory):
         yield server
 
 
-def post(server, files):
+def post(server, files, **options):
     with server.connection() as http:
-        reply = http.post("/v1/predict/batch", files=[("file", file) for file in files])
+        reply = http.post(
+            "/v1/predict/batch", files=[("file", file) for file in files], params=options
+        )
     return reply.json()["results"]
 
 
@@ -55,6 +57,32 @@ def test_labelled_tables_give_the_real_error_rate(reviewed, mnist):
     assert found.labelled == len(sample)
     wrong = np.mean([row["predicted"][2] != row["label"] for row in sample])
     assert found.methods["demur"].accepted_error == pytest.approx(wrong)
+    assert found.served[-1].error == pytest.approx(wrong)
+
+
+def test_answers_served_with_options_count_as_they_were_served(reviewed, mnist):
+    shutil.move(reviewed.root / "kept", reviewed.root / "december")
+    truth = {encoded(e.source): e.label for e in mnist[2200:2300]}
+    decisions = {}
+    for options in ({"gamma": 0.0}, {"method": "votes"}):
+        (name,) = (f"{key}={value}" for key, value in options.items())
+        for file, answer in zip(truth, post(reviewed, truth, **options), strict=True):
+            decisions[file, name] = answer["decision"]
+    folder = reviewed.root / "kept/net"
+    table = folder / "accepted.csv"
+    wait_until(lambda: table.exists() and len({row["options"] for row in rows(table)}) == 2)
+    wait_until(lambda: len(rows(table)) > 50)
+    sample = rows(table)
+    wrong = 0
+    for row in sample:
+        file = (folder / row["path"]).read_bytes()
+        row["label"] = f"'={truth[file]}+七"  # As if copied from the column `predicted`.
+        wrong += decisions[file, row["options"]] != row["label"][1:]
+    with (folder / "labelled.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([sample[0], *(row.values() for row in sample)])
+    served = demur.evaluate_bundle(reviewed.root / "net", folder / "labelled.csv").served[-1]
+    assert {row["options"] for row in sample} == {"gamma=0.0", "method=votes"}
+    assert (served.labelled, served.wrong) == (len(sample), wrong)
 
 
 def test_a_full_folder_takes_no_more_until_it_is_moved_away(reviewed):

@@ -8,7 +8,7 @@ from typing import Any
 
 import demur
 
-_REGRESSED = 3
+_FAILED_CHECK = 3
 
 
 def serve(**options: Any) -> None:
@@ -34,7 +34,8 @@ def evaluate(as_json: bool, **options: Any) -> int:
 
     evaluation = demur.evaluate_bundle(**options)
     print(evaluation.model_dump_json() if as_json else describe_evaluation(evaluation))
-    return _REGRESSED if getattr(evaluation, "regressed", False) else 0
+    broken = any(promise.verdict == "broken" for promise in evaluation.promises)
+    return _FAILED_CHECK if broken or getattr(evaluation, "regressed", False) else 0
 
 
 def inspect(as_json: bool, bundle: str | None = None) -> None:

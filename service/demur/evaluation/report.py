@@ -8,6 +8,7 @@ from demur.evaluation.gallery import Picture
 from demur.evaluation.methods import DEFAULT, answers_by_method
 from demur.evaluation.results import Evaluation, measure
 from demur.evaluation.scoring import Scored
+from demur.evaluation.text import verdict_tables
 from demur.images.labels import UNLABELLED
 from demur.summary import Figures, interval_figures, percent, promises
 
@@ -39,7 +40,11 @@ def render(
             },
         }
     return _template("report.html").render(
-        evaluation=evaluation, promises=promises(manifest), gallery=gallery, **figures
+        evaluation=evaluation,
+        promises=promises(manifest),
+        verdicts=verdict_tables(evaluation),
+        gallery=gallery,
+        **figures,
     )
 
 

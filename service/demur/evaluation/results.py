@@ -6,7 +6,9 @@ from pydantic import Field
 
 from demur.bundle import Bundle
 from demur.evaluation.methods import Detection, Quality, answers_by_method, detection, quality
+from demur.evaluation.promises import Promise
 from demur.evaluation.scoring import Scored
+from demur.evaluation.served import ServedError
 from demur.images.labels import UNLABELLED
 from demur.manifest import Record
 from demur.schema import ModelId
@@ -19,6 +21,11 @@ class Change(Record):
     before: float
     after: float
     verdict: Literal["better", "same", "worse", "traded"]
+    """`same` is no clear difference: the images may be too few to show one."""
+
+    @property
+    def verdict_in_words(self) -> str:
+        return "no clear difference" if self.verdict == "same" else self.verdict
 
 
 class Evaluation(Record):
@@ -32,6 +39,9 @@ class Evaluation(Record):
     methods: dict[str, Quality]
     foreign: dict[str, dict[str, Detection]]
     """By set, then by method."""
+    promises: list[Promise] = Field(default_factory=list)
+    served: list[ServedError] = Field(default_factory=list)
+    """From a review table: for each version, and last for all of them."""
     changes: list[Change] = Field(default_factory=list)
     regressed: bool = False
     notes: list[str] = Field(default_factory=list)
@@ -52,6 +62,7 @@ class RegressionEvaluation(Record):
     outputs: dict[str, OutputQuality]
     foreign: dict[str, float]
     """The share of each set that was flagged."""
+    promises: list[Promise]
     notes: list[str]
 
 

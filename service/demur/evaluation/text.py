@@ -1,6 +1,8 @@
 """An evaluation for the terminal."""
 
+from demur.evaluation.promises import Promise
 from demur.evaluation.results import Evaluation, RegressionEvaluation
+from demur.evaluation.served import ServedError
 from demur.summary import Figures, percent, table
 from demur.text import printable
 
@@ -12,6 +14,40 @@ def describe_evaluation(evaluation: Evaluation | RegressionEvaluation) -> str:
         else regression_figures(evaluation)
     )
     return "\n\n".join(["\n".join(map(printable, lines)), *map(table, tables)])
+
+
+def verdict_tables(evaluation: Evaluation | RegressionEvaluation) -> list[list[tuple[str, ...]]]:
+    """The error as served, if a review table gave it, and each promise. Headings come first."""
+    tables = []
+    heading: tuple[str, ...]
+    if isinstance(evaluation, Evaluation) and evaluation.served:
+        heading = ("Accepted as served", "labelled", "blank", "wrong", "error", "95% interval")
+        tables.append([heading, *map(_served_row, evaluation.served)])
+    if evaluation.promises:
+        heading = ("Promise", "promised", "measured", "images", "")
+        tables.append([heading, *map(_promise_row, evaluation.promises)])
+    return tables
+
+
+def _served_row(served: ServedError) -> tuple[str, ...]:
+    return (
+        "in all" if served.version is None else f"version {served.version}",
+        f"{served.labelled:,}",
+        f"{served.blank:,}",
+        f"{served.wrong:,}",
+        percent(served.error),
+        " to ".join(map(percent, served.interval or [None])),
+    )
+
+
+def _promise_row(promise: Promise) -> tuple[str, ...]:
+    return (
+        promise.name,
+        f"at most {percent(promise.promised)}",
+        percent(promise.measured),
+        f"{promise.images:,}",
+        promise.verdict,
+    )
 
 
 def regression_figures(evaluation: RegressionEvaluation) -> Figures:
@@ -27,7 +63,8 @@ def regression_figures(evaluation: RegressionEvaluation) -> Figures:
         ],
         ("Foreign", "flagged"): [(n, percent(share)) for n, share in evaluation.foreign.items()],
     }
-    return [line, *evaluation.notes], [[head, *rows] for head, rows in tables.items() if rows]
+    figures = [[head, *rows] for head, rows in tables.items() if rows]
+    return [line, *evaluation.notes], [*verdict_tables(evaluation), *figures]
 
 
 def _figures(evaluation: Evaluation) -> Figures:
@@ -57,8 +94,9 @@ def _figures(evaluation: Evaluation) -> Figures:
             for images, detections in evaluation.foreign.items()
         },
         ("Against the older bundle", "before", "after", ""): [
-            (change.measure, percent(change.before), percent(change.after), change.verdict)
+            (change.measure, percent(change.before), percent(change.after), change.verdict_in_words)
             for change in evaluation.changes
         ],
     }
-    return lines, [[heading, *rows] for heading, rows in tables.items() if rows]
+    figures = [[heading, *rows] for heading, rows in tables.items() if rows]
+    return lines, [*verdict_tables(evaluation), *figures]
