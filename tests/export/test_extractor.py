@@ -226,6 +226,7 @@ def test_inner_layers_in_float16():
         ("stretch", {"fit": "stretch"}, 0, ("stretch", None)),
         ("crop", {"fit": "pad"}, 0, ("pad", None)),
         ("crop", {"fit": "crop"}, 0, ("crop", 6)),
+        ("stretch", {"fit": "crop"}, 0, ("crop", 6)),
         ("crop", {"resize": 5}, 0, ("crop", 5)),
         ("crop", {}, 1, ("crop", 6)),
     ],

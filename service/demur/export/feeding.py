@@ -52,6 +52,9 @@ def for_new_head(source: Source, options: dict[str, Any]) -> Source:
     The crop suited the author's photos, whose subject is in the middle. A new head's subject may
     be anywhere, such as a defect at the edge of a part.
     """
+    if options.get("fit") == "crop" and source.preprocessing.get("fit") == "stretch":
+        # An author who stretches before cropping has a margin too, which stays.
+        return replace(source, preprocessing=source.preprocessing | {"fit": "crop"})
     if options.get("fit") == "crop" or "resize" in options:
         return source
     kept = {name: value for name, value in source.preprocessing.items() if name not in _GEOMETRY}
