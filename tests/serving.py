@@ -19,8 +19,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 class Server:
     def __init__(self, *arguments, command=(sys.executable, "-m", "demur"), **popen):
+        for option, default in (("--port", 0), ("--workers", 1)):
+            if option not in arguments:
+                arguments += (option, default)
         self.process = subprocess.Popen(
-            [*command, "serve", "--port", "0", "--workers", "1", *map(str, arguments)],
+            [*command, "serve", *map(str, arguments)],
             stderr=subprocess.PIPE,
             text=True,
             **popen,

@@ -59,6 +59,20 @@ serve.shutdown()
 
 
 def test_two_ray_replicas_serve_and_one_can_be_killed():
+    """Ray asks cloud metadata services where it runs, so it gets a network of loopback alone."""
+    isolated = [
+        "unshare",
+        "--net",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'ip link set lo up && "$@"',
+        "sh",
+    ]
+    subprocess.run([*isolated, sys.executable, "-m", "tests.operations.test_replicas"], check=True)
+
+
+def kill_one_of_two_ray_replicas():
     port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     url, patient = f"http://127.0.0.1:{port}", {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
     quiet = os.environ | ON_THIS_MACHINE_ONLY | patient
@@ -88,3 +102,7 @@ def test_two_ray_replicas_serve_and_one_can_be_killed():
         assert len(serving() & before) == 1
         wait_until(lambda: len(now := replicas()) == 2 and victim not in now, 120)
         assert survivor in replicas()
+
+
+if __name__ == "__main__":
+    kill_one_of_two_ray_replicas()
