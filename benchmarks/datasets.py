@@ -1,6 +1,7 @@
 """Where the benchmarks find their images, and the digit networks that they measure."""
 
 import io
+import itertools
 import os
 import sys
 from functools import cache
@@ -37,8 +38,10 @@ def mnist_test() -> list[Example]:
 
 
 def foreign_to_digits() -> dict[str, list[Example]]:
+    numbers = itertools.count()
+
     def unlabelled(images: object) -> list[Example]:
-        return [Example("", image) for image in images]
+        return [Example(f"foreign {next(numbers)}", image) for image in images]
 
     def read(name: str) -> list[Example]:
         return unlabelled(e.source for e in open_set(data_folder() / name / mnist.TEST_FILE))
@@ -91,11 +94,15 @@ def flowers_bundle() -> Path:
     return BUILD / "flowers"
 
 
-def digit_extractors() -> dict[str, Extractor]:
-    """The paper's network, and the CNN that ships as `digits`."""
+def shipped_extractor() -> Extractor:
+    """The CNN that ships as `digits`."""
     shipped = demur.read_bundle()
     _, *hidden, width = shipped.arrays["novelty.gaussians.widths"].tolist()
-    cnn = Extractor(
-        shipped.graph, shipped.manifest.input, hidden, width, [shipped.arrays["weights"]]
-    )
-    return {"MLP": make_extractor(Source(paper_network()), mnist_test(), {}), "CNN": cnn}
+    weights = [shipped.arrays["weights"]]
+    return Extractor(shipped.graph, shipped.manifest.input, hidden, width, weights)
+
+
+def digit_extractors() -> dict[str, Extractor]:
+    """The paper's network, and the CNN that ships as `digits`."""
+    paper = make_extractor(Source(paper_network()), mnist_test(), {})
+    return {"MLP": paper, "CNN": shipped_extractor()}

@@ -16,7 +16,7 @@ from demur.evaluation import metrics
 from demur.evaluation.methods import answers_by_method, quality
 from demur.export.extractor import make_extractor
 from demur.export.sources import open_model
-from demur.export.splits import choose_sets
+from demur.export.splits import Sets
 from demur.images.alterations import as_jpeg, toned
 from demur.images.example import Example
 from demur.summary import table
@@ -48,9 +48,9 @@ class Task:
     def trials(self, examples: list[Example] | None = None) -> Iterator[Trial]:
         for given, test in folds(examples or self.examples):
             if self.training is None:
-                yield Trial(self.memory, choose_sets(given, None, unseen=True), test)
+                yield Trial(self.memory, Sets(given, None), test)
             else:
-                yield Trial(self.memory, choose_sets(self.training, given, unseen=False), test)
+                yield Trial(self.memory, Sets(self.training, given), test)
 
 
 class Results:
@@ -98,7 +98,7 @@ def photo_tasks(backbone: str) -> Iterator[Task]:
 
 
 def far_pairs(task: Task, trial: Trial, results: Results) -> None:
-    familiar = trial.scores(trial.sets.thresholds + trial.test)
+    familiar = trial.scores(trial.splits.thresholds.examples + trial.test)
     served = "Served flag, default thresholds: % called unfamiliar"
     results.add(served, task.name, ["familiar"], 100 * trial.served(trial.test).unfamiliar.mean())
     for name, examples in task.foreign.items():
@@ -114,7 +114,7 @@ def near_pairs(task: Task, results: Results) -> None:
     for withheld in sorted({str(example.label) for example in task.examples}):
         foreign = [example for example in task.examples if example.label == withheld]
         for trial in task.trials([e for e in task.examples if e.label != withheld]):
-            familiar = trial.scores(trial.sets.thresholds + trial.test)
+            familiar = trial.scores(trial.splits.thresholds.examples + trial.test)
             for detector, scores in trial.scores(foreign).items():
                 auroc = metrics.auroc(familiar[detector], scores)
                 results.add("Near pairs: AUROC", detector, ["all", task.name], auroc)
@@ -158,7 +158,7 @@ def main() -> None:
         if task.kind == "photos" and "near" not in options.skip:
             near_pairs(task, results)
         if "guarantees" not in options.skip:
-            pool = trial.served(trial.sets.thresholds + trial.test).strangeness
+            pool = trial.served(trial.splits.thresholds.examples + trial.test).strangeness
             for column, value in simulation.false_alarms(pool, RATE).items():
                 results.add("False alarms at 0.01, over 200 splits", task.name, [column], value)
     results.show()

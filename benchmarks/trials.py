@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,8 +16,9 @@ from demur.bundle import Bundle
 from demur.classifier import Classifier, activations
 from demur.evaluation.scoring import Scored, score
 from demur.export.extractor import Extractor
+from demur.export.fitting import plan_fitting
 from demur.export.pipeline import fit_bundle
-from demur.export.splits import Sets
+from demur.export.splits import Sets, Splits, make_splits
 from demur.graph.runner import Runner
 from demur.images.example import Example
 from demur.images.labels import Classes
@@ -35,7 +36,7 @@ class Memory(Observer):
         super().__init__(extractor.preprocessing, Runner(extractor.graph))
         self.extractor = extractor
         self._key = hashlib.sha256(extractor.graph + repr(extractor.preprocessing).encode())
-        self._rows: dict[tuple[bool, Example], tuple[Observed, int]] = {}
+        self._rows: dict[tuple[bool, str], tuple[Observed, int]] = {}
 
     def learn(self, name: str, examples: list[Example], altered_too: bool = False) -> None:
         stream, alter = super().stream, super().altered
@@ -47,7 +48,7 @@ class Memory(Observer):
         self, name: str, examples: list[Example], change: Callable[[Image.Image], Image.Image]
     ) -> dict[Example, Example]:
         """Each example's changed twin."""
-        twins = [replace(example) for example in examples]
+        twins = [replace(example, name=f"{name} {example.name}") for example in examples]
         preprocessing = self.extractor.preprocessing
 
         def pixels(example: Example) -> np.ndarray:
@@ -61,7 +62,7 @@ class Memory(Observer):
             yield self._recall(False, examples[start : start + 1000])
 
     def altered(self, originals: Observed, title: str) -> Observed:
-        if (True, originals.examples[0]) not in self._rows:
+        if any((True, example.name) not in self._rows for example in originals.examples):
             return super().altered(originals, title)
         return self._recall(True, originals.examples)
 
@@ -76,11 +77,11 @@ class Memory(Observer):
             np.savez(file, observed.digests, *observed.outputs)
         digests, *outputs = np.load(file).values()
         observed = Observed(examples, digests, outputs)
-        self._rows |= {(altered, e): (observed, row) for row, e in enumerate(examples)}
+        self._rows |= {(altered, e.name): (observed, row) for row, e in enumerate(examples)}
         return observed
 
     def _recall(self, altered: bool, examples: Sequence[Example]) -> Observed:
-        places = [self._rows[altered, example] for example in examples]
+        places = [self._rows[altered, example.name] for example in examples]
         outputs = [np.array([seen.outputs[n][row] for seen, row in places]) for n in range(2)]
         return Observed(list(examples), np.array([s.digests[row] for s, row in places]), outputs)
 
@@ -100,12 +101,23 @@ class Trial:
     sets: Sets
     test: list[Example]
     covariance: CovarianceForm | None = None
+    targets: Targets = field(default_factory=Targets)
+
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes(sorted(self.sets.labels))
+
+    @cached_property
+    def splits(self) -> Splits:
+        return make_splits(self.sets, self.classes, self.memory, self.memory.extractor.geometry)
 
     @cached_property
     def bundle(self) -> Bundle:
-        extractor, sets = self.memory.extractor, self.sets
-        classes = Classes(sorted(sets.labels))
-        return fit_bundle(extractor, self.memory, sets, classes, self.covariance, Targets(), CPU)[0]
+        extractor = self.memory.extractor
+        fitting = plan_fitting(extractor, len(self.classes.names), self.covariance)
+        return fit_bundle(
+            extractor, self.memory, self.splits, self.classes, fitting, self.targets, CPU
+        )[0]
 
     @cached_property
     def classifier(self) -> Classifier:
@@ -114,7 +126,8 @@ class Trial:
     @cached_property
     def peers(self) -> dict[str, Detector]:
         """They get the tuning images to fit on too, since they need none to tune."""
-        examples, weights = self.sets.fitting + self.sets.tuning, self.classifier.weights
+        examples = self.splits.sample.examples + self.splits.unsampled + self.splits.tuning.examples
+        weights = self.classifier.weights
         training = activations(Observed.joined(self.memory.stream(examples)).outputs, weights)
         labels = self.bundle.manifest.classes.numbers(examples)
         return fit_peers(training, labels, weights, self.memory.extractor.hidden_widths)

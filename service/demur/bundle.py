@@ -18,6 +18,7 @@ from pydantic import ValidationError
 
 from demur.errors import BundleError
 from demur.manifest import FORMAT, Manifest
+from demur.migrations import from_format_1
 from demur.storage import current, folders_in, replace_folder
 
 MANIFEST, GRAPH, HEAD, REPORT = "manifest.json", "features.onnx", "head.npz", "report.html"
@@ -97,6 +98,8 @@ def read_bundle(path: Location | None = None) -> Bundle:
             arrays = dict(archive)
     except (ValueError, zipfile.BadZipFile) as error:
         raise _damaged(folder, f"{HEAD} does not hold plain arrays ({error})") from error
+    if manifest.format == 1:
+        manifest, arrays = from_format_1(manifest, arrays, files[GRAPH])
     additions = {file: files[file] for file in added}
     return Bundle(name, manifest, files[GRAPH], arrays, additions, Origin(paths, manifest.version))
 
@@ -113,7 +116,7 @@ def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]
     head = io.BytesIO()
     np.savez(head, allow_pickle=False, **bundle.arrays)
     files = {GRAPH: bundle.graph, HEAD: head.getvalue(), **bundle.additions}
-    fields = bundle.manifest.model_dump(mode="json") | {"files": _digests(files)}
+    fields = bundle.manifest.model_dump(mode="json") | {"files": _digests(files), "format": FORMAT}
     fields["created"] = datetime.now(UTC).isoformat(timespec="seconds")
     fields["version"] = _version(fields)
     files[MANIFEST] = json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"

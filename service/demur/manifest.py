@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from demur.images.labels import Classes
 from demur.images.preprocessing import Preprocessing
 
-FORMAT = 1
+FORMAT = 2
 PAPER_THRESHOLD = 0.9
 DEFAULT_FALSE_ALARM_RATE = 0.01
 MOST_CLASSES_COUNTED = 50
@@ -83,6 +83,7 @@ class Calibration(Record):
 
     images: int
     labelled: int
+    blank_rows: int = Field(default=0, description="Left out for want of a label that others had.")
     grouped: bool = Field(description="Whether each image stands for a group.")
     accuracy: float | None
     error_bound: float | None = Field(
@@ -130,12 +131,12 @@ class Regression(Record):
 class Strays(Record):
     """Dead frames and unrelated pictures among the user's images. They stay flagged."""
 
-    images: int = Field(default=0, description="How many were found, in all of the sets.")
-    calibration: int = Field(default=0, description="Of those, how many would have set thresholds.")
+    fitting: int = Field(default=0, description="How many would have become familiar.")
+    calibration: int = Field(default=0, description="How many would have set the threshold.")
 
 
 class Manifest(Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     task: Task = "classification"
     labels: list[str] = Field(description="The classes, or the names of the outputs.")
     synsets: list[str] = Field(default=[], description="ImageNet's ids for the labels, if needed.")
@@ -168,21 +169,26 @@ class Manifest(Record):
         return measured.images if measured else 0
 
     @property
+    def familiarity_scores(self) -> int:
+        """How many calibration scores a familiarity is the rank among."""
+        return self.calibration_images - self.strays.calibration
+
+    @property
     def promised_false_alarms(self) -> float:
         """The share of images called unfamiliar, on average, if every stray was in truth ordinary.
 
         The strays were taken off the top of the calibration scores, so a new image has that many
         more places in which to be flagged.
         """
-        ranks = self.calibration_images + 1
+        ranks = self.familiarity_scores + 1
         strays = self.strays.calibration
         return (self.thresholds.familiarity * ranks + strays) / (ranks + strays)
 
     @property
     def expected_flags(self) -> dict[str, float]:
         """Shares of familiar images. One flagged for both reasons counts as unfamiliar."""
-        ranks = self.calibration_images + 1
-        unfamiliar = math.floor(self.thresholds.familiarity * ranks + 1e-9) / ranks
+        lowest = math.floor(self.thresholds.familiarity * (self.familiarity_scores + 1) + 1e-9)
+        unfamiliar = (lowest + self.strays.calibration) / (self.calibration_images + 1)
         points = self.calibration.operating_points if self.calibration else []
         flagged = [p.flagged for p in points if p.threshold == self.thresholds.confidence]
         return {"unfamiliar": unfamiliar, "ambiguous": max([unfamiliar, *flagged]) - unfamiliar}

@@ -55,7 +55,8 @@ def _fault(options: Options, manifest: Manifest) -> str | None:
             return f"With {manifest.output_size:,} outputs, {name} can be at most {most:,}."
     if options.coverage:
         images = manifest.calibration_images
-        if manifest.calibration and manifest.calibration.labelled < images:
+        calibration = manifest.calibration
+        if calibration and (calibration.labelled < images or calibration.blank_rows):
             return "Prediction sets need a bundle whose calibration images all had labels."
         if conformal_rank(options.coverage, images) >= images:
             highest = int(1e4 * images / (images + 1)) / 1e4

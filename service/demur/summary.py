@@ -102,6 +102,11 @@ def promises(manifest: Manifest) -> list[str]:
         f"On average at most {percent(rate)} of familiar images are called unfamiliar"
         + (" (there were too few calibration images for 1%)." if fell_back else ".")
     ]
+    if manifest.strays.calibration:
+        lines.append(
+            f"Strays stay flagged. With as many as the {manifest.strays.calibration:,} among the "
+            f"calibration images, that rate is {percent(manifest.promised_false_alarms)}."
+        )
     if manifest.regression:
         coverage = percent(manifest.regression.coverage)
         lines.append(f"On average each output's interval holds the truth {coverage} of the time.")
@@ -136,6 +141,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def _input(source: Preprocessing) -> str:
     resized = f" from {source.resize}" if source.resize else ""
+    if source.resize_box:
+        resized = " from {} × {}".format(*source.resize_box)
     mean, std = (" ".join(f"{value:g}" for value in values) for values in (source.mean, source.std))
     return (
         f"{'two frames of ' * (source.frames - 1)}"

@@ -13,7 +13,7 @@ from demur.errors import ModelError
 from demur.export.classes import trained_classes
 from demur.export.extractor import make_extractor
 from demur.export.sources import Source
-from demur.export.splits import choose_sets
+from demur.export.splits import Sets
 from tests import networks
 from tests.files import write_folder
 
@@ -84,11 +84,11 @@ def test_expected_accuracy(export, mlp, tmp_path):
 def test_a_hubs_preprocessing_is_not_trusted_for_the_users_weights(mlp, mnist):
     published = {"mean": (0.5,), "std": (0.5,), "fit": "crop", "resize": 36}
     source = Source(networks.mlp_graph(mlp), published, retrained=True)
-    sets = choose_sets(mnist[1000:1600], None, unseen=True)
+    sets = Sets(mnist[1000:1600], None)
     with pytest.raises(
         ModelError, match=r"\n  --fit stretch --mean 0\.0 --std 1\.0 --size 28x28\n"
     ):
-        trained_classes(make_extractor(source, sets.fitting, {}), sets, None, check_accuracy=True)
+        trained_classes(make_extractor(source, sets.data, {}), sets, None, check_accuracy=True)
 
 
 def test_wrong_calibration_labels_stop_export_and_recalibration(

@@ -32,7 +32,7 @@ def accuracy(bundle, examples):
 
 def test_a_bundle_is_plain_files_without_pickles(mlp_bundle):
     assert {"features.onnx", "head.npz", "manifest.json"} <= {p.name for p in mlp_bundle.iterdir()}
-    assert json.loads((mlp_bundle / "manifest.json").read_text())["format"] == 1
+    assert json.loads((mlp_bundle / "manifest.json").read_text())["format"] == 2
     with np.load(mlp_bundle / "head.npz", allow_pickle=False) as arrays:
         assert arrays["weights"].shape == (10, 33)
 

@@ -8,6 +8,7 @@ import pytest
 
 import demur
 
+FORMAT_1 = Path(__file__).parent / "format-1"
 RECORDS = sorted(Path(__file__).parent.glob("format-*/*.json"))
 
 
@@ -55,3 +56,16 @@ def test_a_released_bundle_answers_as_it_did(record):
         for answer in answers:
             del answer["latency_ms"]
         assert leaves(answers) == up_to_rounding(leaves(case["answers"]))
+
+
+@pytest.mark.parametrize("name", ["dead-frames-in-calibration", "dead-frames-in-both"])
+def test_dead_frames_in_a_released_bundle_are_mended_on_loading(name, fashion):
+    def caught(bundle, images):
+        answers = demur.load(FORMAT_1 / bundle).predict_many(images)
+        return np.mean(["unfamiliar" in answer["reasons"] for answer in answers])
+
+    clothes = [example.source for example in fashion]
+    dead_frames = list(np.random.default_rng(0).integers(0, 4, (20, 28, 28), np.uint8))
+    assert caught(name, clothes) > 0.15  # The release caught none.
+    assert caught(name, dead_frames) == 1
+    assert demur.read_bundle(FORMAT_1 / name).manifest.promised_false_alarms > 0.02

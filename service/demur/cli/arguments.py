@@ -124,7 +124,7 @@ def _evaluate(command: ArgumentParser) -> None:
     add("bundle", metavar="BUNDLE")
     _data(command, "familiar images")
     add("--foreign", action="append", metavar="DATA", help="images of other things; may repeat")
-    add("--against", metavar="OLD", help="exit with status 3 if BUNDLE is worse than OLD")
+    add("--against", metavar="OLD", help="also exit with status 3 if BUNDLE is worse than OLD")
     add("--out", metavar="REPORT", help="write an HTML report to this file")
     add("--json", action="store_true", dest="as_json", help="print the figures as JSON")
     _columns(command)

@@ -6,7 +6,6 @@ are by then frozen, which is what makes the stated rates hold.
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +18,8 @@ from demur.errors import DataError
 from demur.evaluation.metrics import share
 from demur.evaluation.report import calibration_report
 from demur.evaluation.scoring import Scored, score
-from demur.export.splits import tuning_and_threshold_sets
+from demur.export.screening import Geometry, log_strays, screen
+from demur.export.splits import Supply, familiar_rows, rows_among, tuning_and_threshold_sets
 from demur.export.targets import (
     check_targets,
     confidence_threshold,
@@ -29,10 +29,19 @@ from demur.export.tuning import Tuned, as_tuned, tune
 from demur.images.example import Example
 from demur.images.labels import UNLABELLED
 from demur.independence import Images, marks, related, representatives
-from demur.manifest import MOST_CLASSES_COUNTED, Calibration, OperatingPoint, Targets, Thresholds
+from demur.manifest import (
+    MOST_CLASSES_COUNTED,
+    Calibration,
+    OperatingPoint,
+    Strays,
+    Targets,
+    Thresholds,
+)
 from demur.observation import Digests, Observed, Observer
-from demur.uncertainty.novelty import p_values
-from demur.uncertainty.thresholds import Mask
+from demur.packing import from_arrays
+from demur.uncertainty.novelty import BLANK_SCORE, Novelty, p_values
+from demur.uncertainty.strays import far_out
+from demur.uncertainty.thresholds import Floats, Mask
 
 _THRESHOLDS_SHOWN = (0.5, 0.8, 0.9, 0.95, 0.99)
 _FEWEST_IMAGES = 5
@@ -51,8 +60,7 @@ def recalibrate(
     out: Location,
 ) -> Bundle:
     check_targets(targets, bundle.manifest.classes)
-    bundle.manifest.classes.numbers(examples)  # Fail before the long part.
-    observed = Observed.joined(observer.stream(examples, "Calibrating"))
+    observed, supply = observe_for_calibration(bundle, observer, examples)
     fitted, tuned_before = (related(observed, bundle.arrays[f"used.{use}"]) for use in _USES)
     unseen = unused(observed, fitted)
     drawn = set(tuning_and_threshold_sets(observed.rows(unseen).examples)[0])
@@ -65,9 +73,8 @@ def recalibrate(
         tunes = tuned_before & unseen
         if tunes.sum() < len(drawn) / 2 and any(example.label is not None for example in drawn):
             tunes |= [example in drawn for example in observed.examples]
-        tuned = tune(bundle, observed.rows(tunes), device)
-    held_out = observed.rows(unseen & ~tunes).chunks()
-    new, scored = calibrated(tuned, held_out, targets, len(examples), device)
+        tuned = tune(bundle, observed.rows(tunes & ~rows_among(observed, supply.strays)), device)
+    new, scored = calibrated(tuned, observed.rows(unseen & ~tunes), targets, supply, device)
     earlier, known = bundle.manifest.calibration, scored.labels != UNLABELLED
     if earlier and earlier.accuracy and known.any():
         accuracy = np.mean(scored.logits.argmax(1)[known] == scored.labels[known])
@@ -79,12 +86,23 @@ def recalibrate(
     return write_with_report(out, new, scored)
 
 
+def observe_for_calibration(
+    bundle: Bundle, observer: Observer, examples: list[Example]
+) -> tuple[Observed, Supply]:
+    classes = None if bundle.manifest.regression else bundle.manifest.classes
+    familiar, blank_rows = familiar_rows(examples, classes)
+    observed = Observed.joined(observer.stream(familiar, "Calibrating"))
+    novelty = from_arrays(Novelty, "novelty", bundle.arrays, torch.device("cpu"))
+    screened = screen(observed, Geometry(bundle.manifest.input, novelty.tap_widths))
+    return screened.images, Supply(len(examples), blank_rows, screened.strays)
+
+
 def calibrated(
-    tuned: Tuned, chunks: Iterable[Observed], targets: Targets, supplied: int, device: torch.device
+    tuned: Tuned, held_out: Observed, targets: Targets, supply: Supply, device: torch.device
 ) -> tuple[Bundle, Scored]:
-    """The bundle and its answers. `supplied` is the number of images that the user gave."""
+    """The bundle, and its answers on the images that set its thresholds."""
     manifest, arrays = tuned.draft.manifest, tuned.draft.arrays
-    scored = score(Classifier(manifest, arrays, device), chunks)
+    scored = score(Classifier(manifest, arrays, device), held_out.chunks())
     if manifest.calibration and (strange := scored.unfamiliar.mean()) > _SUSPICIOUSLY_UNFAMILIAR:
         log.warning(
             "%.0f%% of these images were unfamiliar; now their kind will pass.", 100 * strange
@@ -97,21 +115,24 @@ def calibrated(
     scored = scored.rows(unused(scored, related(scored, used)))
     scored = scored.rows(representatives(scored))
 
-    rate = familiarity_threshold(targets.false_alarm_rate, len(scored), supplied)
-    arrays["reference"] = np.sort(scored.strangeness)
+    stray = stray_rows(scored.examples, scored.strangeness, supply)
+    arrays["reference"] = np.sort(scored.strangeness[~stray])
+    rate = familiarity_threshold(targets.false_alarm_rate, len(arrays["reference"]), supply.images)
     known = scored.labels != UNLABELLED
     arrays["true_probabilities"] = -np.sort(-scored.pmf[known, scored.labels[known]]).astype(
         np.float32
     )
-    familiarity = p_values(arrays["reference"], scored.strangeness, among_them=True)
+    familiarity = p_values(arrays["reference"], scored.strangeness, among_them=~stray)
     scored = replace(scored, familiarity=familiarity, unfamiliar=familiarity <= rate)
-    gamma = confidence_threshold(targets, scored, tuned.confidences, manifest.classes, supplied)
+    gamma = confidence_threshold(targets, scored, tuned.confidences, manifest.classes, supply)
     scored = scored.at(gamma)
     bound = targets.max_error if chosen else scored.error_bound
+    summary = _summary(scored, gamma, None if supply.blank_rows else bound, tuned, supply)
     results = {
+        "strays": Strays(fitting=manifest.strays.fitting, calibration=int(stray.sum())),
         "thresholds": Thresholds(confidence=gamma, familiarity=rate),
         "targets": targets,
-        "calibration": _summary(scored, gamma, bound, tuned.softmax_temperature),
+        "calibration": summary,
     }
     return replace(tuned.draft, manifest=manifest.model_copy(update=results), arrays=arrays), scored
 
@@ -120,11 +141,16 @@ def write_with_report(out: Location, bundle: Bundle, scored: Scored) -> Bundle:
     return write_bundle(out, bundle, partial(calibration_report, scored=scored))
 
 
-def observe_unseen(
-    observer: Observer, examples: list[Example], fitted: Digests, title: str
-) -> Observed:
-    observed = Observed.joined(observer.stream(examples, title))
-    return observed.rows(unused(observed, related(observed, fitted)))
+def stray_rows(examples: list[Example], scores: Floats, supply: Supply) -> Mask:
+    """Return which threshold images are strays: as screened, or by the bundle's own score."""
+    screened = np.array([example in supply.strays for example in examples])
+    extreme = far_out(torch.from_numpy(scores)).numpy() | (scores > BLANK_SCORE / 2)
+    log_strays([examples[row] for row in np.flatnonzero(extreme & ~screened)])
+    return np.asarray(screened | extreme)
+
+
+def without_fitted(images: Observed, fitted: Digests) -> Observed:
+    return images.rows(unused(images, related(images, fitted)))
 
 
 def unused(images: Images, used: Mask) -> Mask:
@@ -144,7 +170,9 @@ def unused(images: Images, used: Mask) -> Mask:
     return ~used
 
 
-def _summary(scored: Scored, gamma: float, bound: float | None, temperature: float) -> Calibration:
+def _summary(
+    scored: Scored, gamma: float, bound: float | None, tuned: Tuned, supply: Supply
+) -> Calibration:
     def operating_point(threshold: float) -> OperatingPoint:
         answers = scored.at(threshold)
         error = share(answers.accepted_errors)
@@ -159,6 +187,7 @@ def _summary(scored: Scored, gamma: float, bound: float | None, temperature: flo
         accuracy=share(~scored.wrong[labelled]),
         error_bound=bound,
         operating_points=list(map(operating_point, sorted({gamma, *_THRESHOLDS_SHOWN}))),
-        softmax_temperature=temperature,
+        softmax_temperature=tuned.softmax_temperature,
+        blank_rows=supply.blank_rows,
         common_classes=common if scored.pmf.shape[1] > MOST_CLASSES_COUNTED else [],
     )

@@ -41,12 +41,12 @@ def trained_classes(
         return candidates[0]
     scaling = extractor.stated.isdisjoint({"scale", "mean", "std"})
     geometry = extractor.stated.isdisjoint({"fit", "resize"})
-    labelled = any(example.label not in (None, FOREIGN) for example in sets.fitting)
+    labelled = any(example.label not in (None, FOREIGN) for example in sets.data)
     enough = max(
         _FEWEST_TO_COMPARE_ON, _BATCHES_TO_COMPARE_ON * batch_size(extractor.preprocessing)
     )
     count = enough if scaling or geometry else _TRIAL_IMAGES
-    trial = Trial(extractor, sets.fitting if labelled else sets.tuning, count)
+    trial = Trial(extractor, sets.data if labelled else sets.unseen, count)
     if not len(trial):
         return candidates[0]
     classes = trial.likeliest(candidates)
@@ -62,7 +62,7 @@ def new_classes(sets: Sets, names: list[str] | None) -> Classes:
     if len(classes.names) < 2:
         raise DataError("--new-head needs labelled images of at least two classes.")
     classes.indices(set(_labels(sets)))
-    if missing := set(range(len(classes.names))) - set(classes.numbers(sets.fitting)):
+    if missing := set(range(len(classes.names))) - set(classes.numbers(sets.data)):
         name = classes.names[min(missing)]
         raise DataError(f"--new-head has too few images of {name!r} to learn it.")
     return classes
@@ -127,4 +127,4 @@ def _labels(sets: Sets) -> list[str]:
 
 
 def _examples(sets: Sets) -> list[Example]:
-    return sets.fitting + sets.tuning + sets.thresholds
+    return sets.data + (sets.calibration or [])

@@ -18,7 +18,7 @@ from demur.export.extractor import Extractor
 from demur.graph.inputs import with_scaling
 from demur.graph.runner import Runner
 from demur.images.example import Example
-from demur.images.labels import UNLABELLED, Classes
+from demur.images.labels import FOREIGN, UNLABELLED, Classes
 from demur.images.preprocessing import Pixels, Preprocessing
 from demur.images.streaming import batch_size, decoded_batches
 
@@ -58,7 +58,7 @@ class Trial:
             turns[example.label] += 1
             return turns[example.label]
 
-        drawn = sorted((e for e in shuffled if e.label is not None), key=turn)[:count]
+        drawn = sorted((e for e in shuffled if e.label not in (None, FOREIGN)), key=turn)[:count]
         pixels = self._decoded(drawn, extractor.preprocessing)
         self._examples = [e for e, image in zip(drawn, pixels, strict=True) if image is not None]
         self._default = extractor.preprocessing

@@ -20,6 +20,7 @@ from demur.export.feeding import (
     stated_fields,
     trial_pictures,
 )
+from demur.export.screening import Geometry
 from demur.export.sources import Source
 from demur.graph.backbone import without_last_layers
 from demur.graph.editing import Nodes, cut, node_title, probe
@@ -57,6 +58,10 @@ class Extractor:
     """Of the uncertain layers, from the last back; none where a new head is to be fitted."""
     stated: frozenset[str] = frozenset()
     """The fields of `preprocessing` that whoever trained the weights gave."""
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.preprocessing, [*self.hidden_widths, self.width])
 
 
 @dataclass(frozen=True)

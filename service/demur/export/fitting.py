@@ -1,7 +1,6 @@
 """Fit the covariance, the novelty score and a new head. Only the last needs labels."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from itertools import chain
 
 import numpy as np
@@ -10,10 +9,9 @@ from torch import Tensor
 
 from demur.bundle import Arrays
 from demur.classifier import activations
-from demur.errors import ModelError
+from demur.errors import DataError, ModelError
 from demur.export.extractor import Extractor
 from demur.graph.runner import Outputs
-from demur.images.example import Example
 from demur.images.labels import UNLABELLED, Classes
 from demur.independence import marks
 from demur.manifest import CovarianceForm, Fitting
@@ -83,26 +81,6 @@ class Curvature:
         return arrays
 
 
-class Sampler:
-    """Keeps a random sample of a stream of images, so that memory does not grow with the set."""
-
-    def __init__(self, examples: list[Example], extractor: Extractor) -> None:
-        room = _NOVELTY_VALUES // (extractor.width + sum(extractor.hidden_widths))
-        size = min(len(examples), _MOST_NOVELTY_IMAGES, max(_FEWEST_NOVELTY_IMAGES, room))
-        self._places = {e: place for place, e in enumerate(random.Random(0).sample(examples, size))}
-        self._kept: list[Observed] = []
-
-    def watching(self, chunks: Iterable[Observed]) -> Iterator[Observed]:
-        for chunk in chunks:
-            self._kept.append(chunk.rows([example in self._places for example in chunk.examples]))
-            yield chunk
-
-    def take(self) -> Observed:
-        """The sample, in random order."""
-        sample, self._kept = Observed.joined(self._kept), []
-        return sample.rows(np.argsort([self._places[example] for example in sample.examples]))
-
-
 @torch.inference_mode()
 def fit_novelty(
     sample: Observed,
@@ -112,6 +90,8 @@ def fit_novelty(
     widths: list[int],
 ) -> Novelty:
     """`sample` gives the familiar images, and `tuning` how far unseen ones stray from them."""
+    room = _NOVELTY_VALUES // sample.outputs[1].shape[1]
+    sample = sample.rows(slice(min(_MOST_NOVELTY_IMAGES, max(_FEWEST_NOVELTY_IMAGES, room))))
     tuning = tuning.rows(np.argsort(tuning.digests))  # As good as shuffled.
     firsts = sample.rows(slice(_ALTERED_IMAGES)), tuning.rows(slice(_ALTERED_TUNING_IMAGES))
     copies = observer.altered(Observed.joined(firsts), "Altered copies")
@@ -126,6 +106,10 @@ def fit_novelty(
 def fit_head(chunks: list[Observed], width: int, classes: Classes, device: torch.device) -> Tensor:
     features = np.concatenate([chunk.outputs[1][:, -width:] for chunk in chunks])
     labels = classes.numbers([example for chunk in chunks for example in chunk.examples])
+    missing = set(range(len(classes.names))) - set(labels.tolist())
+    if missing:
+        name = classes.names[min(missing)]
+        raise DataError(f"--new-head has too few images of {name!r} to learn it.")
     known, truth = (
         torch.from_numpy(x[labels != UNLABELLED]).to(device) for x in (features, labels)
     )

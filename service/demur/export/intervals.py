@@ -14,18 +14,19 @@ from torch import Tensor
 from demur.bundle import Bundle, Location, write_bundle
 from demur.errors import DataError, DemurError
 from demur.evaluation.report import regression_report
-from demur.export.calibration import unused
+from demur.export.calibration import observe_for_calibration, stray_rows, unused, without_fitted
 from demur.export.dropout import best_rate, in_batches, some_of, thinned, with_settings
-from demur.export.splits import tuning_and_threshold_sets
+from demur.export.splits import Supply, rows_among, tuning_and_threshold_sets
 from demur.export.targets import familiarity_threshold, parse_targets
 from demur.graph.editing import cut
 from demur.graph.runner import Runner
 from demur.images.example import Example
+from demur.images.labels import FOREIGN
 from demur.images.measured import open_measured, target_of
 from demur.images.preprocessing import Preprocessing
-from demur.images.sets import Data
+from demur.images.sets import Data, Selection
 from demur.independence import marks, related, representatives
-from demur.manifest import Regression, Targets, Thresholds
+from demur.manifest import Regression, Strays, Targets, Thresholds
 from demur.observation import Observed, Observer
 from demur.packing import from_arrays, to_arrays
 from demur.passes import Passes
@@ -60,6 +61,8 @@ def parse_rates(options: dict[str, Any], earlier: Bundle | None = None) -> tuple
 
 def require_targets(examples: list[Example], shape: Sequence[int]) -> None:
     for example in examples:
+        if example.label == FOREIGN:
+            continue
         values = target_of(example, shape)
         if np.isnan(values).reshape(len(values), -1).all(1).any():
             raise DataError(
@@ -125,7 +128,12 @@ def fit_rate(draft: Bundle, tuning: Observed, given: float | None, device: torch
 
 
 def calibrate_regression(
-    old: Bundle, data: Data, out: Location, options: dict[str, Any], device: torch.device
+    old: Bundle,
+    data: Data,
+    selection: Selection,
+    out: Location,
+    options: dict[str, Any],
+    device: torch.device,
 ) -> Bundle:
     """New residual variances, intervals and familiarity. The dropout rate and ADF stay."""
     assert old.manifest.regression is not None
@@ -133,19 +141,19 @@ def calibrate_regression(
     columns = options.pop("target", None) or old.manifest.regression.columns or stored
     if sorted(columns) == sorted(stored) and list(columns) != stored:
         raise DataError(f"The network's outputs are {stored}, in that order: leave out --target.")
-    examples = open_measured(data, columns)
+    examples = open_measured(data, columns, selection)
     targets, coverage = parse_rates(options, old)
     require_targets(examples, old.manifest.regression.shape)
     observer = features_observer(old.graph, old.manifest.input, device)
-    observed = Observed.joined(observer.stream(examples, "Calibrating"))
-    observed = observed.rows(unused(observed, related(observed, old.arrays["used.fitting"])))
+    observed, supply = observe_for_calibration(old, observer, examples)
+    observed = without_fitted(observed, old.arrays["used.fitting"])
     drawn = set(tuning_and_threshold_sets(observed.examples)[0])
     tunes = related(observed, old.arrays["used.tuning"])
     if tunes.sum() < len(drawn) / 2:
         tunes |= [example in drawn for example in observed.examples]
-    tuning = observed.rows(tunes)
+    tuning = observed.rows(tunes & ~rows_among(observed, supply.strays))
     return with_intervals(
-        old, tuning, observed.rows(~tunes), targets, coverage, len(examples), device, out
+        old, tuning, observed.rows(~tunes), targets, coverage, supply, device, out
     )
 
 
@@ -156,7 +164,7 @@ def with_intervals(
     held_out: Observed,
     targets: Targets,
     coverage: float,
-    supplied: int,
+    supply: Supply,
     device: torch.device,
     out: Location,
 ) -> Bundle:
@@ -190,8 +198,10 @@ def with_intervals(
     images = clustered(held_out.outputs, from_arrays(Tensor, "clusters", arrays, device))
     strangeness = from_arrays(Novelty, "novelty", arrays, device).strangeness(images)
     arrays |= to_arrays("residuals", torch.stack(residuals)) | to_arrays("scores", scores)
-    arrays |= to_arrays("reference", strangeness.double().sort().values)
-    rate = familiarity_threshold(targets.false_alarm_rate, len(held_out), supplied)
+    ood_scores = strangeness.double().cpu().numpy()
+    stray = stray_rows(held_out.examples, ood_scores, supply)
+    arrays["reference"] = np.sort(ood_scores[~stray])
+    rate = familiarity_threshold(targets.false_alarm_rate, len(arrays["reference"]), supply.images)
     results = Regression(
         shape=manifest.regression.shape,
         columns=manifest.regression.columns,
@@ -203,6 +213,7 @@ def with_intervals(
     settings = {
         "regression": results,
         "targets": targets,
+        "strays": Strays(fitting=manifest.strays.fitting, calibration=int(stray.sum())),
         "thresholds": Thresholds(confidence=0, familiarity=rate),
     }
     bundle = replace(draft, manifest=manifest.model_copy(update=settings), arrays=arrays)

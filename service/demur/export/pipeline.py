@@ -1,6 +1,6 @@
 """From a trained network and its images to a bundle."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -15,24 +15,25 @@ from demur.classifier import activations
 from demur.errors import DataError, ModelError
 from demur.evaluation.scoring import Scored
 from demur.export.additions import Additions, Wanted
-from demur.export.calibration import calibrated, observe_unseen, write_with_report
+from demur.export.calibration import calibrated, without_fitted, write_with_report
 from demur.export.classes import new_classes, trained_classes
 from demur.export.diagnosis import check_answers
 from demur.export.dropout import fit_for_classes
 from demur.export.extractor import HEAD_INPUT, Extractor, make_extractor
 from demur.export.feeding import PREPROCESSING_OPTIONS
-from demur.export.fitting import Curvature, Sampler, fit_head, fit_novelty, plan_fitting
+from demur.export.fitting import Curvature, fit_head, fit_novelty, plan_fitting
 from demur.export.precision import check_precision, in_int8, measure_loss
 from demur.export.regression import export_regression
 from demur.export.sources import Model, open_model
-from demur.export.splits import Sets, choose_sets
+from demur.export.splits import Splits, make_splits, open_sets
 from demur.export.targets import check_targets, parse_targets
 from demur.export.tuning import tune
 from demur.graph.runner import Runner
 from demur.images.labels import Classes, Names, read_names
 from demur.images.measured import open_measured
-from demur.images.sets import Data
-from demur.manifest import CovarianceForm, Manifest, Precision, Targets, Task
+from demur.images.sets import Data, Selection, open_set
+from demur.independence import marks
+from demur.manifest import CovarianceForm, Fitting, Manifest, Precision, Strays, Targets, Task
 from demur.observation import Observed, Observer
 from demur.packing import to_arrays, weight_names
 from demur.predictor import choose_device
@@ -45,6 +46,8 @@ def export_bundle(
     *,
     task: Task = "classification",
     calibration: Data | None = None,
+    exclude: Sequence[str] = (),
+    group_by: str | None = None,
     unseen: bool = False,
     new_head: bool = False,
     weights: str | PathLike[str] | None = None,
@@ -67,6 +70,7 @@ def export_bundle(
     check_precision(precision, max_accuracy_loss, has_dropout=bool(wanted))
     preprocessing = {name: options.pop(name) for name in PREPROCESSING_OPTIONS & options.keys()}
     chosen_device = choose_device(device)
+    selection = Selection(exclude, group_by)
     if task == "regression":
         if new_head or labels or layers != 1 or covariance or expect_accuracy is not None:
             raise ModelError(
@@ -74,15 +78,16 @@ def export_bundle(
                 "classifiers: leave them out."
             )
         assert wanted is not None
-        read = partial(open_measured, columns=options.get("target", ()))
-        sets, source = choose_sets(data, calibration, unseen, read), open_model(model, weights)
+        read = partial(open_measured, columns=options.get("target", ()), selection=selection)
+        sets, source = open_sets(data, calibration, unseen, read), open_model(model, weights)
         return export_regression(source, sets, out, preprocessing, wanted, options, chosen_device)
     targets = parse_targets(options)
     if covariance not in (None, *get_args(CovarianceForm)):
         raise ModelError(f"--covariance is one of {get_args(CovarianceForm)}, not {covariance!r}.")
     if layers < 1 or (new_head and layers > 1):
         raise ModelError("--layers must be at least 1, and just 1 with --new-head.")
-    sets = choose_sets(data, calibration, unseen or (new_head and calibration is None))
+    unseen = unseen or (new_head and calibration is None)
+    sets = open_sets(data, calibration, unseen, partial(open_set, selection=selection))
     if expect_accuracy and not (expect_accuracy <= 1 and sets.labels):
         raise DataError("--expect-accuracy is a share, such as 0.9 or 90%, and needs labels.")
     given = None if labels is None else read_names(labels)
@@ -91,7 +96,7 @@ def export_bundle(
     # Nearest neighbours keep the fine grain that reduced decoding averages away.
     smooth = (source.preprocessing | preprocessing).get("interpolation") != "nearest"
     preprocessing.setdefault("reduced_decoding", smooth)
-    extractor = make_extractor(source, sets.fitting, preprocessing, uncertain, passes=bool(wanted))
+    extractor = make_extractor(source, sets.data, preprocessing, uncertain, passes=bool(wanted))
     # Now, so that an operator without a rule is named before the long part.
     additions = Additions.build(extractor, HEAD_INPUT, wanted) if wanted else None
     if new_head:
@@ -102,13 +107,16 @@ def export_bundle(
         own = None if stale else source.names
         classes = trained_classes(extractor, sets, given or own, expect_accuracy is None)
     del source  # A large network would otherwise stay in memory twice.
-    served = in_int8(extractor, sets.fitting) if precision == "int8" else extractor
+    served = in_int8(extractor, sets.data) if precision == "int8" else extractor
     observer = Observer(served.preprocessing, Runner(served.graph, chosen_device.index))
+    check_targets(targets, classes)
+    fitting = plan_fitting(served, len(classes.names), covariance)
+    splits = make_splits(sets, classes, observer, served.geometry)
     bundle, scored = fit_bundle(
-        served, observer, sets, classes, covariance, targets, chosen_device, additions
+        served, observer, splits, classes, fitting, targets, chosen_device, additions
     )
     if precision == "int8":
-        loss = measure_loss(extractor, sets, scored, classes, max_accuracy_loss, chosen_device)
+        loss = measure_loss(extractor, splits, scored, classes, max_accuracy_loss, chosen_device)
         bundle = replace(bundle, manifest=bundle.manifest.model_copy(update={"quantisation": loss}))
     if expect_accuracy is None and not new_head:
         check_answers(scored.logits.argmax(1), scored.labels, classes)
@@ -124,18 +132,15 @@ def export_bundle(
 def fit_bundle(
     extractor: Extractor,
     observer: Observer,
-    sets: Sets,
+    splits: Splits,
     classes: Classes,
-    form: CovarianceForm | None,
+    fitting: Fitting,
     targets: Targets,
     device: torch.device,
     additions: Additions | None = None,
 ) -> tuple[Bundle, Scored]:
     """The bundle, and its answers on the images that set its thresholds."""
-    check_targets(targets, classes)
-    fitting = plan_fitting(extractor, len(classes.names), form)
-    sampler = Sampler(sets.fitting, extractor)
-    chunks: Iterable[Observed] = sampler.watching(observer.stream(sets.fitting, "Fitting"))
+    chunks: Iterable[Observed] = splits.fitting(observer)
     weights = [torch.from_numpy(matrix).to(device) for matrix in extractor.weights]
     if not extractor.weights:
         chunks = list(chunks)
@@ -150,14 +155,15 @@ def fit_bundle(
         curvature.add(chunk)
     arrays |= curvature.arrays()
 
-    tuning = observe_unseen(observer, sets.tuning, arrays["used.fitting"], "Tuning")
+    tuning = without_fitted(splits.tuning, arrays["used.fitting"])
     view = partial(activations, weights=weights[0])
-    novelty = fit_novelty(sampler.take(), tuning, observer, view, extractor.hidden_widths)
+    novelty = fit_novelty(splits.sample, tuning, observer, view, extractor.hidden_widths)
     manifest = Manifest(
         labels=list(classes.names),
         synsets=list(classes.synsets),
         input=extractor.preprocessing,
         fitting=curvature.fitting,
+        strays=Strays(fitting=splits.fitting_strays),
     )
     draft = Bundle("", manifest, extractor.graph, arrays | to_arrays("novelty", novelty))
     if additions:
@@ -167,7 +173,6 @@ def fit_bundle(
         # Labelled photos are dear, so a new head learns from the tuning images too, now that they
         # have shown how sure such a head may be.
         final = fit_head([*chunks, tuning], extractor.width, classes, device)
-        used = np.union1d(arrays["used.fitting"], tuning.digests)
+        used = np.union1d(arrays["used.fitting"], marks(tuning))
         tuned.draft.arrays.update(to_arrays("weights", final) | {"used.fitting": used})
-    held_out = observer.stream(sets.thresholds, "Thresholds")
-    return calibrated(tuned, held_out, targets, sets.supplied, device)
+    return calibrated(tuned, splits.thresholds, targets, splits.supply, device)

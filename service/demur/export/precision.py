@@ -13,7 +13,7 @@ from demur.errors import DataError, DemurError, ModelError
 from demur.evaluation.scoring import Scored
 from demur.export.extractor import Extractor
 from demur.export.fitting import fit_head
-from demur.export.splits import Sets
+from demur.export.splits import Splits
 from demur.graph.quantisation import quantised
 from demur.graph.runner import Runner
 from demur.images.example import Example
@@ -54,7 +54,7 @@ def in_int8(extractor: Extractor, examples: list[Example]) -> Extractor:
 
 def measure_loss(
     exact: Extractor,
-    sets: Sets,
+    splits: Splits,
     scored: Scored,
     classes: Classes,
     limit: float | None,
@@ -66,7 +66,8 @@ def measure_loss(
     if exact.weights:
         weights = torch.from_numpy(exact.weights[0]).to(device)
     else:
-        chunks = list(observer.stream(sets.fitting + sets.tuning, "Fitting in float32"))
+        learnt = splits.sample.examples + splits.unsampled + splits.tuning.examples
+        chunks = list(observer.stream(learnt, "Fitting in float32"))
         weights = fit_head(chunks, exact.width, classes, device)
     observed = Observed.joined(observer.stream(scored.examples, "Comparing with float32"))
     kept = set(observed.examples)

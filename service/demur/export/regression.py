@@ -10,10 +10,10 @@ from torch import Tensor
 
 from demur.bundle import Arrays, Bundle, Location
 from demur.export.additions import Additions, Wanted
-from demur.export.calibration import observe_unseen
+from demur.export.calibration import without_fitted
 from demur.export.dropout import fit_correction
 from demur.export.extractor import fed
-from demur.export.fitting import Sampler, fit_novelty
+from demur.export.fitting import fit_novelty
 from demur.export.intervals import (
     features_observer,
     fit_rate,
@@ -23,10 +23,10 @@ from demur.export.intervals import (
 )
 from demur.export.outputs import OUTPUT, whole_network
 from demur.export.sources import Source
-from demur.export.splits import Sets
+from demur.export.splits import Sets, make_splits
 from demur.images.preprocessing import frames_of
 from demur.independence import marks
-from demur.manifest import Fitting, Manifest, Regression, Sampling
+from demur.manifest import Fitting, Manifest, Regression, Sampling, Strays
 from demur.packing import to_arrays
 from demur.regressor import clustered
 from demur.uncertainty.covariance import KroneckerCovariance, with_bias
@@ -45,16 +45,17 @@ def export_regression(
     """`options` may hold `target`, `coverage` and `false_alarm_rate`."""
     columns = np.atleast_1d(options.pop("target", [])).tolist()
     targets, coverage = parse_rates(options)
-    frames = {"frames": len(frames_of(sets.fitting[0].source))}
-    whole = whole_network(fed(source, sets.fitting, preprocessing | frames, passes=True))
+    frames = {"frames": len(frames_of(sets.data[0].source))}
+    whole = whole_network(fed(source, sets.data, preprocessing | frames, passes=True))
     extractor = whole.extractor
-    require_targets(sets.tuning + sets.thresholds, whole.shape)
+    require_targets(sets.unseen, whole.shape)
     additions = Additions.build(extractor, OUTPUT, wanted)
     observer = features_observer(extractor.graph, extractor.preprocessing, device)
 
-    sampler, used, count = Sampler(sets.fitting, extractor), [], 0
+    splits = make_splits(sets, None, observer, extractor.geometry)
+    used, count = [], 0
     moments = torch.zeros(extractor.width + 1, extractor.width + 1, dtype=torch.float64)
-    for chunk in sampler.watching(observer.stream(sets.fitting, "Fitting")):
+    for chunk in splits.fitting(observer):
         features = with_bias(_features(chunk.outputs[1], extractor.width).double())
         moments += features.T @ features
         used.append(marks(chunk))
@@ -63,8 +64,8 @@ def export_regression(
         "used.fitting": np.unique(np.concatenate(used)),
         "used.tuning": np.empty(0, np.uint32),
     }
-    sample = sampler.take()
-    tuning = observe_unseen(observer, sets.tuning, arrays["used.fitting"], "Tuning")
+    sample = splits.sample
+    tuning = without_fitted(splits.tuning, arrays["used.fitting"])
     clusters = fit_clusters(_features(sample.outputs[1], extractor.width)).to(device)
     view = partial(clustered, clusters=clusters)
     novelty = fit_novelty(sample, tuning, observer, view, extractor.hidden_widths)
@@ -80,14 +81,15 @@ def export_regression(
         fitting=Fitting(covariance="kronecker", images=count, layers=1 if prior else 0),
         sampling=Sampling(prior_precision=prior or 1),
         regression=Regression(shape=whole.shape, columns=columns),
+        strays=Strays(fitting=splits.fitting_strays),
     )
     draft = additions.added_to(Bundle("", manifest, extractor.graph, arrays))
     draft = fit_rate(draft, tuning, wanted.dropout_rate, device)
     if wanted.adf:
         correction = fit_correction(draft, tuning, OUTPUT, None, device)
         draft = replace(draft, arrays=draft.arrays | correction)
-    held_out = observe_unseen(observer, sets.thresholds, arrays["used.fitting"], "Thresholds")
-    return with_intervals(draft, tuning, held_out, targets, coverage, sets.supplied, device, out)
+    held_out = without_fitted(splits.thresholds, arrays["used.fitting"])
+    return with_intervals(draft, tuning, held_out, targets, coverage, splits.supply, device, out)
 
 
 def _features(layers: np.ndarray, width: int) -> Tensor:

@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from demur.errors import DataError, DemurError
 from demur.evaluation.scoring import Scored
-from demur.images.labels import Classes, some
+from demur.export.splits import Supply
+from demur.images.labels import FOREIGN, Classes, some
 from demur.manifest import DEFAULT_FALSE_ALARM_RATE, PAPER_THRESHOLD, Targets
 from demur.uncertainty import thresholds
 from demur.uncertainty.thresholds import GRID, Floats, TooFewImagesError
@@ -73,17 +74,19 @@ def familiarity_threshold(requested: float | None, independent: int, supplied: i
 
 
 def confidence_threshold(
-    targets: Targets, scored: Scored, planning: Floats, classes: Classes, supplied: int
+    targets: Targets, scored: Scored, planning: Floats, classes: Classes, supply: Supply
 ) -> float:
     """The most lenient that bounds the errors or, with only a budget, the strictest within it."""
     if not targets.choose_gamma:
         return PAPER_THRESHOLD if targets.gamma is None else targets.gamma
     confidence, wrong = scored.pmf.max(1), scored.wrong
-    if targets.bound_errors and not (scored.all_labelled and planning.size):
+    supplied = supply.images
+    if targets.bound_errors and (supply.blank_rows or not scored.all_labelled or not planning.size):
         raise DataError(
             "The bundle's error rates (--max-error, --max-miss) need a label on every calibration "
-            "image, since hard images are the ones that go unlabelled. Label them all, or give up "
-            "those rates by fixing the threshold with --gamma."
+            "image, since hard images are the ones that go unlabelled. Label them all, with "
+            f"{FOREIGN} for those of no class, or give up those rates by fixing the threshold "
+            "with --gamma."
         )
     safe = np.ones(len(GRID), bool)
     if rate := targets.max_error:

@@ -1,6 +1,7 @@
 """Fold more of a network's training images into a bundle's covariance."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from demur.bundle import Bundle, Location, check_destination, read_bundle
 from demur.errors import BundleError, DataError
 from demur.export.calibration import recalibrate
 from demur.export.fitting import Curvature
-from demur.export.splits import validation_beside
+from demur.export.splits import familiar_rows
 from demur.export.targets import parse_targets
 from demur.graph.runner import Runner
 from demur.images.labels import UNLABELLED
-from demur.images.sets import Data, open_set
+from demur.images.layouts import validation_beside
+from demur.images.sets import Data, Selection, open_set
 from demur.observation import Observer
 from demur.predictor import choose_device
 
@@ -28,6 +30,8 @@ def update_bundle(
     out: Location,
     *,
     calibration: Data | None = None,
+    exclude: Sequence[str] = (),
+    group_by: str | None = None,
     device: str = "auto",
     **targets: Any,
 ) -> Bundle:
@@ -45,7 +49,9 @@ def update_bundle(
             "A smaller covariance makes every answer surer, the wrong ones too, so the bundle "
             "must be calibrated again: give images that the network never saw with --calibration."
         )
-    added, held_out = open_set(data), open_set(calibration)
+    selection = Selection(exclude, group_by)
+    added, _ = familiar_rows(open_set(data, selection), old.manifest.classes)
+    held_out = open_set(calibration, selection)
     labelled = np.any(old.manifest.classes.numbers(held_out) != UNLABELLED)
     if not labelled and old.manifest.calibration and old.manifest.calibration.labelled:
         raise DataError("The probabilities must be tuned again, so --calibration needs labels.")

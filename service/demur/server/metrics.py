@@ -90,7 +90,7 @@ class ModelMetrics:
             for stages in (("decode", "queue", "total"), ("features", "uncertainty"))
         )
         self._batch_size = metrics.batch_size.labels(model)
-        self.bands = bands(manifest.calibration_images)
+        self.bands = bands(manifest.familiarity_scores, manifest.strays.calibration)
         self._edges = [band.edge for band in self.bands]
         self._bands = [metrics.familiarity.labels(model, f"{b.level:g}") for b in self.bands]
         self._classes: list[Counter] = []

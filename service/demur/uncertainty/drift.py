@@ -23,12 +23,16 @@ class Band(NamedTuple):
     allowed: float
 
 
-def bands(calibration_images: int) -> list[Band]:
-    gaps, below, result = calibration_images + 1, 0, []
+def bands(calibration_scores: int, strays: int = 0) -> list[Band]:
+    """`strays` more calibration images were beyond all of the scores, in the lowest band."""
+    gaps = calibration_scores + 1
+    below = 0
+    result: list[Band] = []
     for level in LEVELS:
         upto = min(gaps, max(below + 1, int(level * gaps + 1e-9)))
-        expected = (upto - below) / gaps
-        allowed = max(_LEAST_EXCESS * expected, _beta_quantile(upto - below, gaps - upto + below))
+        inside = upto - below if result else upto + strays
+        expected = inside / (gaps + strays)
+        allowed = max(_LEAST_EXCESS * expected, _beta_quantile(inside, gaps + strays - inside))
         result.append(Band(level, (upto + 0.5) / gaps, expected, min(1.0, allowed)))
         below = upto
     return result

@@ -23,6 +23,7 @@ from torch.nn.functional import normalize
 
 from demur.uncertainty.activations import Activations
 from demur.uncertainty.gaussians import ClassGaussians
+from demur.uncertainty.strays import contrast
 
 _NEIGHBOURS = 5
 _STORED_IMAGES, _STORED_VALUES = 2048, 2**21  # Each answer reads them all.
@@ -32,7 +33,7 @@ _SKILL_POWER = 4
 # In standard deviations. Hidden layers have heavy tails: one odd familiar photo must not set the
 # threshold for all.
 _FAR_OUT_IN_PIXELS, _FAR_OUT_IN_LAYERS, _FURTHER_IF_UNSKILLED = 2.25, 4.75, 5.0
-_BLANK_SCORE = 1000.0
+BLANK_SCORE = 1000.0
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Novelty:
         unscaled = cls(
             gaussians,
             stored=normalize(stored).T.contiguous().half(),
-            least_contrast=_contrast(seen.thumbnail).quantile(0.005) / 2,
+            least_contrast=contrast(seen.thumbnail).quantile(0.005) / 2,
             mean=torch.zeros_like(weights),
             std=torch.ones_like(weights),
             weights=weights,
@@ -87,15 +88,18 @@ class Novelty:
         signals = unscaled._signals(unseen)
         return replace(unscaled, mean=signals.mean(1), std=signals.std(1).clamp(min=1e-3))
 
+    @property
+    def tap_widths(self) -> list[int]:
+        """Of the hidden taps and the features."""
+        return [int(width) for width in self.gaussians.widths[1:]]
+
     def strangeness(self, images: Activations) -> Tensor:
         """[B]; larger is stranger."""
         z = (self._signals(images).T - self.mean) / self.std
         excess = (z[:, : len(self.far_out)] - self.far_out).relu()
         # A blank frame is close to the average of everything, so no distance finds it.
-        blank = _contrast(images.thumbnail) < self.least_contrast
-        return (
-            (z @ self.weights).add(excess.square().sum(1), alpha=2).add(blank, alpha=_BLANK_SCORE)
-        )
+        blank = contrast(images.thumbnail) < self.least_contrast
+        return (z @ self.weights).add(excess.square().sum(1), alpha=2).add(blank, alpha=BLANK_SCORE)
 
     def _signals(self, images: Activations) -> Tensor:
         distances = self.gaussians.squared_distances(_tap_values(images))
@@ -108,11 +112,13 @@ class Novelty:
 
 
 def p_values(
-    reference: NDArray[np.float64], strangeness: NDArray[np.float64], among_them: bool = False
+    reference: NDArray[np.float64],
+    strangeness: NDArray[np.float64],
+    among_them: NDArray[np.bool_] | bool = False,
 ) -> NDArray[np.float64]:
     """Conformal: (1 + the others at least as strange) / (n + 1), for n sorted reference scores."""
     at_least_as_strange = len(reference) - reference.searchsorted(strangeness)
-    return (at_least_as_strange + (not among_them)) / (len(reference) + 1)
+    return (at_least_as_strange + np.logical_not(among_them)) / (len(reference) + 1)
 
 
 def _tap_values(images: Activations) -> Tensor:
@@ -123,7 +129,3 @@ def _tap_values(images: Activations) -> Tensor:
     # Activations are skewed; their signed square roots are nearer to Gaussian.
     values = torch.cat([cells, images.layers], 1)
     return torch.cat([cells, values * (values.abs() + 1e-4).rsqrt()], 1)
-
-
-def _contrast(thumbnail: Tensor) -> Tensor:
-    return (thumbnail.amax(2) - thumbnail.amin(2)).amax(1)

@@ -1,0 +1,91 @@
+"""How well near-duplicates are found, and whether a promise holds without the user's groups."""
+
+import argparse
+import logging
+import random
+from dataclasses import replace
+
+import numpy as np
+
+from benchmarks import datasets
+from benchmarks.trials import Memory, Trial
+from demur.errors import DataError
+from demur.export.extractor import make_extractor
+from demur.export.screening import screen
+from demur.export.sources import open_model
+from demur.export.splits import Sets
+from demur.images.example import Example
+from demur.images.sets import open_set
+from demur.manifest import Targets
+from demur.observation import Observed
+from demur.summary import percent, table
+
+SPLITS = 20
+MISS_RATES = (0.05, 0.2, 0.4)
+
+
+def group_numbers(examples: list[Example]) -> np.ndarray:
+    names = [example.group or example.name for example in examples]
+    return np.unique(names, return_inverse=True)[1]
+
+
+def grouping(name: str, memory: Memory, examples: list[Example]) -> list[str]:
+    memory.learn(name, examples)
+    observed = Observed.joined(memory.stream([replace(e, group=None) for e in examples]))
+    found = group_numbers(screen(observed, memory.extractor.geometry).images.examples)
+    row = [name, f"{len(examples):,}", f"{found.max() + 1:,}"]
+    if examples[0].group is None:
+        return [*row, "", "", ""]
+    true = group_numbers(examples)
+    together = np.triu(true[:, None] == true, 1)
+    joined = np.triu(found[:, None] == found, 1)
+    shares = joined[together].mean(), together[joined].mean()
+    return [*row, f"{true.max() + 1:,}", *map(percent, shares)]
+
+
+def promise(memory: Memory, tiles: list[Example], rate: float) -> list[str]:
+    """Export from two thirds of the tiles, without their groups, and measure on the others."""
+    groups = sorted({tile.group for tile in tiles})
+    missed = []
+    for seed in range(SPLITS):
+        unseen = set(random.Random(seed).sample(groups, len(groups) // 3))
+        given = [replace(tile, group=None) for tile in tiles if tile.group not in unseen]
+        defects = [tile for tile in tiles if tile.group in unseen and tile.label == "defect"]
+        trial = Trial(memory, Sets(given, None), [], targets=Targets(max_miss={"defect": rate}))
+        try:
+            answers = trial.served(defects, labelled=True)
+        except DataError:
+            continue
+        missed.append(np.mean(answers.wrong & ~answers.flagged))
+    counts = SPLITS - len(missed), sum(share > rate for share in missed)
+    return [percent(rate), *map(str, counts), percent(np.mean(missed) if missed else None)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backbone", default="timm:resnet18.a1_in1k")
+    options = parser.parse_args()
+    logging.getLogger("demur").setLevel(logging.ERROR)
+
+    tiles = open_set(datasets.data_folder() / "tiles" / "tiles.csv")
+    tiles = [replace(tile, label="good" if tile.label == "good" else "defect") for tile in tiles]
+    memory = Memory(make_extractor(open_model(options.backbone), tiles, {}, 0))
+    digits = Memory(datasets.shipped_extractor())
+    photos = datasets.photo_sets()
+    rows = [
+        ["", "images", "groups found", "true groups", "pairs found", "found pairs that are true"],
+        grouping("tiles", memory, tiles),
+        grouping("steel familiar", memory, photos["steel"]),
+        grouping("flowers familiar", memory, photos["flowers"]),
+        grouping("MNIST", digits, datasets.mnist_test()),
+        grouping("MNIST's first", digits, datasets.mnist_test()[:200]),
+    ]
+    print(table(rows), flush=True)
+
+    memory.learn("tiles", tiles, altered_too=True)
+    heading = ["--max-miss defect", f"refused, of {SPLITS}", "broken", "missed on average"]
+    print(table([heading, *(promise(memory, tiles, rate) for rate in MISS_RATES)]))
+
+
+if __name__ == "__main__":
+    main()
