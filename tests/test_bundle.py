@@ -37,7 +37,7 @@ def test_a_damaged_file_is_named(folder, name, harm):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "format 2.*upgrade demur"),
+        ({"format": 3}, "format 3.*upgrade demur"),
         ({"labels": 3}, "wrong at labels"),
         ({"labels": list("abcdefghij")}, "changed after it was written"),
         ({"graph": "../other.onnx"}, "wrong at graph"),

@@ -97,7 +97,7 @@ def test_files_are_left_out_and_grouped_by_their_paths(promising, mnist, tmp_pat
 
 def test_strays_widen_the_promise(mlp_bundle, mnist, tmp_path):
     bundle = read_bundle(mlp_bundle)
-    manifest = bundle.manifest.model_copy(update={"strays": Strays(images=9, calibration=7)})
+    manifest = bundle.manifest.model_copy(update={"strays": Strays(fitting=2, calibration=7)})
     write_bundle(tmp_path / "net", replace(bundle, manifest=manifest), lambda _: "")
     promise = demur.evaluate_bundle(tmp_path / "net", mnist[2000:2050]).promises[0]
     assert promise.promised == manifest.promised_false_alarms > 0.019

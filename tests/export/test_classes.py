@@ -5,13 +5,14 @@ import pytest
 import demur
 from demur.errors import DataError
 from demur.export.classes import new_classes
-from demur.export.splits import choose_sets
+from demur.export.splits import Sets
+from demur.images.sets import open_set
 
 
 def sets_labelled(folder, *labels):
     rows = [f"{row}.png,{label}" for row, label in enumerate(labels * 40)]
     (folder / "set.csv").write_text("\n".join(["path,label", *rows]), "utf-8")
-    return choose_sets(folder / "set.csv", None, unseen=True)
+    return Sets(open_set(folder / "set.csv"), None)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def nested_sets(folder, tops, inner):
             (folder / top / name).mkdir(parents=True)
             for number in range(20):
                 (folder / top / name / f"{number}.png").touch()
-    return choose_sets(folder, None, unseen=True)
+    return Sets(open_set(folder), None)
 
 
 def test_folders_that_hold_the_same_folders_are_classes_only_when_named(tmp_path):

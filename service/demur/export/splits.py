@@ -139,9 +139,10 @@ def make_splits(
     repetitive = found_groups.mean() > _REPETITIVE
 
     if sets.calibration is None:
-        held = rows_among(sample, _split(sample.examples, _HELD_OUT_SHARE)[0])
-        held_out = sample.rows(held)
-        sample = sample.rows(~held)
+        chosen, rest = _split(sample.examples, _HELD_OUT_SHARE)
+        places = {example: row for row, example in enumerate(sample.examples)}
+        held_out = sample.rows([places[example] for example in chosen])
+        sample = sample.rows([places[example] for example in rest])
         leaked = np.zeros(len(held_out), bool)
     else:
         calibration, blank_rows = familiar_rows(sets.calibration, classes)
