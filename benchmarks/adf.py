@@ -15,13 +15,13 @@ from torch import nn
 import demur
 from benchmarks import datasets, eager, regressions
 from benchmarks.datasets import BUILD, data_folder
-from demur.export.dropout import NoiseSampler
-from demur.export.extractor import HEAD_INPUT
-from demur.export.outputs import OUTPUT
-from demur.images.example import Example
-from demur.images.sets import open_set
-from demur.passes import Passes
+from demur.datasets.example import Example
+from demur.datasets.sets import open_set
+from demur.export.backbone.regression import OUTPUT
+from demur.export.backbone.splitting import HEAD_INPUT
+from demur.export.fitting.dropout import NoiseSampler
 from demur.predictor import Predictor
+from demur.runtime.mc_dropout import MCDropout
 from demur.schema import Options
 from demur.summary import table
 
@@ -96,7 +96,7 @@ def speed(subject: Subject) -> None:
     """One image at a time, with every core for each. demur's time includes the PMF and the flag."""
     predictor = demur.load(subject.bundle)
     preprocessing, dropout = predictor.manifest.input, predictor.manifest.dropout
-    masks = Passes(demur.read_bundle(subject.bundle), predictor.device).masks()
+    masks = MCDropout(demur.read_bundle(subject.bundle), predictor.device).masks()
     loop = eager.Loop(subject.network, dropout.layers, torch.from_numpy(masks))
     gain, offset = (
         torch.tensor(x, dtype=torch.float32).view(-1, 1, 1) for x in preprocessing.affine

@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 import demur
-from demur.export.extractor import Extractor, make_extractor
-from demur.export.sources import Source
-from demur.images.example import Example
-from demur.images.sets import open_set
+from demur.datasets.example import Example
+from demur.datasets.sets import open_set
+from demur.export.backbone.splitting import SplitNetwork, split_network
+from demur.export.sources.opening import Source
 from examples import mnist, train_paper_network
 
 BUILD = Path("build")
@@ -94,15 +94,15 @@ def flowers_bundle() -> Path:
     return BUILD / "flowers"
 
 
-def shipped_extractor() -> Extractor:
+def shipped_extractor() -> SplitNetwork:
     """The CNN that ships as `digits`."""
     shipped = demur.read_bundle()
     _, *hidden, width = shipped.arrays["novelty.gaussians.widths"].tolist()
     weights = [shipped.arrays["weights"]]
-    return Extractor(shipped.graph, shipped.manifest.input, hidden, width, weights)
+    return SplitNetwork(shipped.graph, shipped.manifest.input, hidden, width, weights)
 
 
-def digit_extractors() -> dict[str, Extractor]:
+def digit_extractors() -> dict[str, SplitNetwork]:
     """The paper's network, and the CNN that ships as `digits`."""
-    paper = make_extractor(Source(paper_network()), mnist_test(), {})
+    paper = split_network(Source(paper_network()), mnist_test(), {})
     return {"MLP": paper, "CNN": shipped_extractor()}

@@ -12,10 +12,10 @@ import onnx
 
 import demur
 from benchmarks import datasets
-from demur.export.conversion import convert_module
-from demur.graph.runner import Runner
-from demur.images.example import Example
+from demur.datasets.example import Example
+from demur.export.sources.conversion import convert_module
 from demur.images.streaming import batch_size, decoded_batches
+from demur.runtime.session import Session
 from demur.summary import table
 
 FOLDER = datasets.BUILD / "export"
@@ -53,7 +53,7 @@ def export(model: str, examples: list[Example], held_out: list[Example]) -> tupl
 def one_pass(examples: list[Example]) -> float:
     """Seconds to decode the images and run the last bundle's graph on them."""
     bundle = demur.read_bundle(FOLDER / "bundle")
-    runner, preprocessing = Runner(bundle.graph), bundle.manifest.input
+    runner, preprocessing = Session(bundle.graph), bundle.manifest.input
     start, sources = time.perf_counter(), [example.source for example in examples]
     for batch in decoded_batches(sources, preprocessing.pixels, batch_size(preprocessing)):
         runner.run(np.array([pixels for pixels, _ in batch]))

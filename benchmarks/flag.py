@@ -12,13 +12,13 @@ from PIL import Image, ImageOps
 
 from benchmarks import datasets, guarantees, simulation
 from benchmarks.trials import Memory, Trial, folds
+from demur.datasets.example import Example
 from demur.evaluation import metrics
 from demur.evaluation.methods import answers_by_method, quality
-from demur.export.extractor import make_extractor
-from demur.export.sources import open_model
-from demur.export.splits import Sets
-from demur.images.alterations import as_jpeg, toned
-from demur.images.example import Example
+from demur.export.backbone.splitting import split_network
+from demur.export.fitting.splits import Sets
+from demur.export.sources.opening import open_model
+from demur.images.augmentation import as_jpeg, toned
 from demur.summary import table
 
 RATE = 0.01
@@ -86,7 +86,7 @@ def digit_tasks() -> Iterator[Task]:
 
 def photo_tasks(backbone: str) -> Iterator[Task]:
     sets = datasets.photo_sets()
-    memory = Memory(make_extractor(open_model(backbone), sets["flowers"], {}, layers=0))
+    memory = Memory(split_network(open_model(backbone), sets["flowers"], {}, layers=0))
     for name, examples in sets.items():
         memory.learn(name, examples, altered_too=name != "dogs")
     for name in ("flowers", "steel", "imagenette"):

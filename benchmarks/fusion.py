@@ -6,7 +6,7 @@ from scipy import special
 
 import demur
 from benchmarks.datasets import mnist_test
-from demur.images.example import Example
+from demur.datasets.example import Example
 from demur.predictor import Predictor
 from demur.summary import percent, table
 

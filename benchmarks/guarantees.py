@@ -13,12 +13,12 @@ from benchmarks.load import serving
 from benchmarks import datasets
 from benchmarks.simulation import RUNS, error_bounds
 from benchmarks.trials import CPU, Trial
+from demur.bundle.serialisation import from_arrays
 from demur.classifier import activations
 from demur.graph.editing import cut
-from demur.graph.runner import Runner
-from demur.packing import from_arrays
+from demur.runtime.session import Session
 from demur.summary import percent, table
-from demur.uncertainty.novelty import Novelty
+from demur.uncertainty.ood.score import OODScore
 
 
 def show_error_bounds() -> None:
@@ -56,8 +56,8 @@ def show_cost(trial: Trial) -> None:
     """The taps and the score, against the same graph with only the features left."""
     bundle, weights = trial.bundle, trial.classifier.weights
     model = onnx.load_from_string(bundle.graph)
-    bare = Runner(cut(model, [model.graph.node[-1].input[-1]]).SerializeToString())
-    tapped, novelty = Runner(bundle.graph), from_arrays(Novelty, "novelty", bundle.arrays, CPU)
+    bare = Session(cut(model, [model.graph.node[-1].input[-1]]).SerializeToString())
+    tapped, novelty = Session(bundle.graph), from_arrays(OODScore, "novelty", bundle.arrays, CPU)
     torch.set_num_threads(1)  # As in a worker.
 
     def seconds(work: Callable[[np.ndarray], object], batch: np.ndarray) -> float:

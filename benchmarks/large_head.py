@@ -12,15 +12,15 @@ from laplace import Laplace
 import demur
 from benchmarks.datasets import BUILD, data_folder
 from demur.classifier import Classifier, activations
-from demur.graph.runner import Runner
-from demur.images.sets import open_set
-from demur.observation import Observed, Observer
+from demur.datasets.sets import open_set
+from demur.runtime.features import FeatureExtractor, FeatureSet
+from demur.runtime.session import Session
 from demur.schema import Options
 from demur.summary import table
-from demur.uncertainty.predictive import sample_logits, standard_noise
+from demur.uncertainty.laplace.predictive import sample_logits, standard_noise
 
 
-def sampling_errors(classifier: Classifier, observed: Observed) -> dict[str, float]:
+def sampling_errors(classifier: Classifier, observed: FeatureSet) -> dict[str, float]:
     """Mean total variation from the PMF that sampling every class 20,000 times gives."""
     images, sampling = (
         activations(observed.outputs, classifier.weights),
@@ -74,8 +74,8 @@ def main() -> None:
     rows.append(["uncertainty for one image, median ms", f"{statistics.median(stage):.2f}"])
     torch.set_num_threads(2)
     classifier = Classifier(bundle.manifest, bundle.arrays, torch.device("cpu"))
-    observer = Observer(bundle.manifest.input, Runner(bundle.graph))
-    observed = Observed.joined(observer.stream(photos[::10], ""))
+    observer = FeatureExtractor(bundle.manifest.input, Session(bundle.graph))
+    observed = FeatureSet.joined(observer.stream(photos[::10], ""))
     for name, error in sampling_errors(classifier, observed).items():
         rows.append([f"PMF error, {name}", f"{error:.5f}"])
     features = activations(observed.outputs, classifier.weights).features

@@ -18,25 +18,25 @@ from PIL import Image
 import demur
 from benchmarks.datasets import BUILD, data_folder
 from benchmarks.servers import serving
-from demur.images.example import Example
-from demur.images.sets import open_set
+from demur.datasets.example import Example
+from demur.datasets.sets import open_set
 
 FOLDER = BUILD / "models"
-Pipeline = Callable[[list[Image.Image]], torch.Tensor]
-Case = tuple[str, list[object], Pipeline]
+ServedModel = Callable[[list[Image.Image]], torch.Tensor]
+Case = tuple[str, list[object], ServedModel]
 
 
-def pipeline(network: torch.nn.Module, transform: Callable) -> Pipeline:
+def pipeline(network: torch.nn.Module, transform: Callable) -> ServedModel:
     return lambda images: network(torch.stack(list(map(transform, images))))
 
 
-def from_timm(name: str) -> tuple[torch.nn.Module, Pipeline]:
+def from_timm(name: str) -> tuple[torch.nn.Module, ServedModel]:
     network = timm.create_model(name, pretrained=True).eval()
     config = timm.data.resolve_model_data_config(network)
     return network, pipeline(network, timm.data.create_transform(**config))
 
 
-def from_hf(name: str) -> tuple[torch.nn.Module, Pipeline]:
+def from_hf(name: str) -> tuple[torch.nn.Module, ServedModel]:
     network = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     return network, lambda images: network(**processor(images, return_tensors="pt")).logits
@@ -46,7 +46,7 @@ def pictures(examples: list[Example]) -> list[Image.Image]:
     return [Image.open(example.source).convert("RGB") for example in examples]
 
 
-def fine_tune(network: torch.nn.Module, head: torch.nn.Linear, run: Pipeline) -> None:
+def fine_tune(network: torch.nn.Module, head: torch.nn.Linear, run: ServedModel) -> None:
     """Keep imagenette's ten rows of the head, and train every layer for a few steps."""
     with (data_folder() / "imagenette/classes.csv").open() as file:
         classes = sorted(csv.DictReader(file), key=lambda row: row["wnid"])

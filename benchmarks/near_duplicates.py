@@ -9,15 +9,15 @@ import numpy as np
 
 from benchmarks import datasets
 from benchmarks.trials import Memory, Trial
+from demur.bundle.manifest import Guarantees
+from demur.datasets.example import Example
+from demur.datasets.sets import open_set
 from demur.errors import DataError
-from demur.export.extractor import make_extractor
-from demur.export.screening import screen
-from demur.export.sources import open_model
-from demur.export.splits import Sets
-from demur.images.example import Example
-from demur.images.sets import open_set
-from demur.manifest import Targets
-from demur.observation import Observed
+from demur.export.backbone.splitting import split_network
+from demur.export.fitting.splits import Sets
+from demur.export.sources.opening import open_model
+from demur.runtime.features import FeatureSet
+from demur.runtime.screening import screen
 from demur.summary import percent, table
 
 SPLITS = 20
@@ -31,7 +31,7 @@ def group_numbers(examples: list[Example]) -> np.ndarray:
 
 def grouping(name: str, memory: Memory, examples: list[Example]) -> list[str]:
     memory.learn(name, examples)
-    observed = Observed.joined(memory.stream([replace(e, group=None) for e in examples]))
+    observed = FeatureSet.joined(memory.stream([replace(e, group=None) for e in examples]))
     found = group_numbers(screen(observed, memory.extractor.geometry).images.examples)
     row = [name, f"{len(examples):,}", f"{found.max() + 1:,}"]
     if examples[0].group is None:
@@ -51,7 +51,7 @@ def promise(memory: Memory, tiles: list[Example], rate: float) -> list[str]:
         unseen = set(random.Random(seed).sample(groups, len(groups) // 3))
         given = [replace(tile, group=None) for tile in tiles if tile.group not in unseen]
         defects = [tile for tile in tiles if tile.group in unseen and tile.label == "defect"]
-        trial = Trial(memory, Sets(given, None), [], targets=Targets(max_miss={"defect": rate}))
+        trial = Trial(memory, Sets(given, None), [], targets=Guarantees(max_miss={"defect": rate}))
         try:
             answers = trial.served(defects, labelled=True)
         except DataError:
@@ -69,7 +69,7 @@ def main() -> None:
 
     tiles = open_set(datasets.data_folder() / "tiles" / "tiles.csv")
     tiles = [replace(tile, label="good" if tile.label == "good" else "defect") for tile in tiles]
-    memory = Memory(make_extractor(open_model(options.backbone), tiles, {}, 0))
+    memory = Memory(split_network(open_model(options.backbone), tiles, {}, 0))
     digits = Memory(datasets.shipped_extractor())
     photos = datasets.photo_sets()
     rows = [

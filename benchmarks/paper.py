@@ -12,7 +12,7 @@ import demur
 from benchmarks import datasets
 from demur.classifier import Classifier
 from demur.evaluation import metrics
-from demur.graph.runner import Runner
+from demur.runtime.session import Session
 from demur.schema import Options
 from demur.summary import percent, table
 from examples.mnist import tensors
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=datasets.BUILD, help="a folder for the figures")
     out = parser.parse_args().out
     network, bundle = datasets.paper_network(), demur.read_bundle(datasets.paper_bundle())
-    runner = Runner(bundle.graph)
+    runner = Session(bundle.graph)
     classifier = Classifier(bundle.manifest, bundle.arrays, torch.device("cpu"))
     test, fashion = datasets.mnist_test(), datasets.foreign_to_digits()["Fashion"]
     pixels = np.stack([example.source for example in test + fashion])[..., None]

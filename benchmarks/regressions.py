@@ -11,9 +11,9 @@ from torch import nn
 
 import demur
 from benchmarks.datasets import BUILD, data_folder
-from demur.images.example import Example
-from demur.images.measured import open_measured, target_of
-from demur.images.sets import open_set
+from demur.datasets.example import Example
+from demur.datasets.regression_targets import open_measured, target_of
+from demur.datasets.sets import open_set
 from examples import motion, steering
 
 STRETCH = 45

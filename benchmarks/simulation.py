@@ -3,8 +3,8 @@
 import numpy as np
 
 from demur.errors import DataError
-from demur.uncertainty.novelty import p_values
-from demur.uncertainty.thresholds import GRID, safe_for_error
+from demur.uncertainty.ood.score import p_values
+from demur.uncertainty.risk_control import GRID, safe_for_error
 
 RUNS = 200
 

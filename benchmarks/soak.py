@@ -20,7 +20,7 @@ from PIL import Image
 import demur
 from benchmarks.servers import Running, serving
 from benchmarks.traffic import Client, chunked, form, post
-from demur.images.sets import open_set
+from demur.datasets.sets import open_set
 from tests.files import encoded, png_claiming
 
 CONNECTIONS = 64

@@ -9,11 +9,11 @@ import numpy as np
 
 from benchmarks import datasets
 from benchmarks.trials import Memory, Trial, folds
-from demur.export.extractor import make_extractor
-from demur.export.sources import open_model
-from demur.export.splits import Sets
-from demur.images.example import Example
-from demur.images.sets import open_set
+from demur.datasets.example import Example
+from demur.datasets.sets import open_set
+from demur.export.backbone.splitting import split_network
+from demur.export.fitting.splits import Sets
+from demur.export.sources.opening import open_model
 from demur.summary import percent, table
 
 SHARES = (0.003, 0.01, 0.02)
@@ -74,7 +74,7 @@ def main() -> None:
             foreign = datasets.foreign_to_digits()["Fashion"][:2000]
             rows = measure(name, memory, datasets.mnist_test()[:3000], foreign, 28)
         else:
-            memory = Memory(make_extractor(open_model(options.backbone), photos[name], {}, 0))
+            memory = Memory(split_network(open_model(options.backbone), photos[name], {}, 0))
             rows = measure(name, memory, photos[name], photos["dogs"], 200)
         print(table([heading, *rows]), flush=True)
 

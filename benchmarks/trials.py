@@ -12,35 +12,35 @@ from PIL import Image
 
 from benchmarks.datasets import BUILD
 from benchmarks.peers import Detector, fit_peers
-from demur.bundle import Bundle
+from demur.bundle.manifest import CovarianceForm, Guarantees
+from demur.bundle.store import Bundle
 from demur.classifier import Classifier, activations
+from demur.datasets.example import Example
+from demur.datasets.labels import Classes
 from demur.evaluation.scoring import Scored, score
-from demur.export.extractor import Extractor
-from demur.export.fitting import plan_fitting
+from demur.export.backbone.splitting import SplitNetwork
+from demur.export.fitting.curvature import plan_fitting
+from demur.export.fitting.splits import Sets, Splits, make_splits
 from demur.export.pipeline import fit_bundle
-from demur.export.splits import Sets, Splits, make_splits
-from demur.graph.runner import Runner
-from demur.images.example import Example
-from demur.images.labels import Classes
-from demur.manifest import CovarianceForm, Targets
-from demur.observation import Observed, Observer
+from demur.runtime.features import FeatureExtractor, FeatureSet
+from demur.runtime.session import Session
 
 FOLDS = 5
 CPU = torch.device("cpu")
 
 
-class Memory(Observer):
+class Memory(FeatureExtractor):
     """Remembers what the serving decoder and graph made of each set, on disk too."""
 
-    def __init__(self, extractor: Extractor) -> None:
-        super().__init__(extractor.preprocessing, Runner(extractor.graph))
+    def __init__(self, extractor: SplitNetwork) -> None:
+        super().__init__(extractor.preprocessing, Session(extractor.graph))
         self.extractor = extractor
         self._key = hashlib.sha256(extractor.graph + repr(extractor.preprocessing).encode())
-        self._rows: dict[tuple[bool, str], tuple[Observed, int]] = {}
+        self._rows: dict[tuple[bool, str], tuple[FeatureSet, int]] = {}
 
     def learn(self, name: str, examples: list[Example], altered_too: bool = False) -> None:
         stream, alter = super().stream, super().altered
-        plain = self._keep(name, False, examples, lambda: Observed.joined(stream(examples, name)))
+        plain = self._keep(name, False, examples, lambda: FeatureSet.joined(stream(examples, name)))
         if altered_too:
             self._keep(name, True, examples, lambda: alter(plain, name))
 
@@ -54,21 +54,23 @@ class Memory(Observer):
         def pixels(example: Example) -> np.ndarray:
             return preprocessing.pixels(change(preprocessing.picture(example.source)))
 
-        self._keep(name, False, twins, lambda: Observed.joined(self._observe(twins, pixels, name)))
+        self._keep(
+            name, False, twins, lambda: FeatureSet.joined(self._observe(twins, pixels, name))
+        )
         return dict(zip(examples, twins, strict=True))
 
-    def stream(self, examples: Sequence[Example], title: str = "") -> Iterator[Observed]:
+    def stream(self, examples: Sequence[Example], title: str = "") -> Iterator[FeatureSet]:
         for start in range(0, len(examples), 1000):
             yield self._recall(False, examples[start : start + 1000])
 
-    def altered(self, originals: Observed, title: str) -> Observed:
+    def altered(self, originals: FeatureSet, title: str) -> FeatureSet:
         if any((True, example.name) not in self._rows for example in originals.examples):
             return super().altered(originals, title)
         return self._recall(True, originals.examples)
 
     def _keep(
-        self, name: str, altered: bool, examples: list[Example], observe: Callable[[], Observed]
-    ) -> Observed:
+        self, name: str, altered: bool, examples: list[Example], observe: Callable[[], FeatureSet]
+    ) -> FeatureSet:
         file = BUILD / "cache" / f"{self._key.hexdigest()[:12]} {name}{' altered' * altered}.npz"
         if not file.exists():
             observed = observe()
@@ -76,14 +78,14 @@ class Memory(Observer):
             file.parent.mkdir(parents=True, exist_ok=True)
             np.savez(file, observed.digests, *observed.outputs)
         digests, *outputs = np.load(file).values()
-        observed = Observed(examples, digests, outputs)
+        observed = FeatureSet(examples, digests, outputs)
         self._rows |= {(altered, e.name): (observed, row) for row, e in enumerate(examples)}
         return observed
 
-    def _recall(self, altered: bool, examples: Sequence[Example]) -> Observed:
+    def _recall(self, altered: bool, examples: Sequence[Example]) -> FeatureSet:
         places = [self._rows[altered, example.name] for example in examples]
         outputs = [np.array([seen.outputs[n][row] for seen, row in places]) for n in range(2)]
-        return Observed(list(examples), np.array([s.digests[row] for s, row in places]), outputs)
+        return FeatureSet(list(examples), np.array([s.digests[row] for s, row in places]), outputs)
 
 
 def folds(examples: list[Example]) -> Iterator[tuple[list[Example], list[Example]]]:
@@ -101,7 +103,7 @@ class Trial:
     sets: Sets
     test: list[Example]
     covariance: CovarianceForm | None = None
-    targets: Targets = field(default_factory=Targets)
+    targets: Guarantees = field(default_factory=Guarantees)
 
     @cached_property
     def classes(self) -> Classes:
@@ -128,7 +130,7 @@ class Trial:
         """They get the tuning images to fit on too, since they need none to tune."""
         examples = self.splits.sample.examples + self.splits.unsampled + self.splits.tuning.examples
         weights = self.classifier.weights
-        training = activations(Observed.joined(self.memory.stream(examples)).outputs, weights)
+        training = activations(FeatureSet.joined(self.memory.stream(examples)).outputs, weights)
         labels = self.bundle.manifest.classes.numbers(examples)
         return fit_peers(training, labels, weights, self.memory.extractor.hidden_widths)
 

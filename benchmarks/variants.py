@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import demur
-from demur.export.dropout import with_settings
-from demur.images.example import Example
-from demur.images.measured import target_of
+from demur.datasets.example import Example
+from demur.datasets.regression_targets import target_of
+from demur.export.fitting.dropout import with_settings
 from demur.predictor import Predictor
 from demur.schema import Options
 from demur.uncertainty.intervals import (

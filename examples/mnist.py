@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import demur
-from demur.images.example import Example
-from demur.images.sets import open_set
+from demur.datasets.example import Example
+from demur.datasets.sets import open_set
 
 TRAINING_FILE = "train-images-idx3-ubyte.gz"
 TEST_FILE = "t10k-images-idx3-ubyte.gz"

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.images.example import Example
+from demur.datasets.example import Example
 from demur.images.preprocessing import Preprocessing
 
 SIDE = 64

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from demur.images.example import Example
+from demur.datasets.example import Example
 from demur.images.preprocessing import Preprocessing
 
 INPUT = Preprocessing(48, 96)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from demur.images.example import Example
+from demur.datasets.example import Example
 from examples import mnist
 
 EPOCHS = 15

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from demur.images.example import Example
+from demur.datasets.example import Example
 from examples import mnist
 
 EPOCHS = 3

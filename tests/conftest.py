@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import demur
-from demur.images.sets import open_set
+from demur.datasets.sets import open_set
 from tests import networks
 from tests.serving import Server
 

@@ -11,12 +11,12 @@ import onnx
 import pytest
 
 import demur
-from demur.bundle import read_bundle, write_bundle
+from demur.bundle.store import read_bundle, write_bundle
 from demur.errors import BundleError, ModelError
 from demur.graph.editing import Nodes, replace_all
 from demur.graph.inputs import PIXELS
-from demur.graph.runner import Runner
 from demur.predictor import Predictor
+from demur.runtime.session import Session
 from tests import networks
 from tests.files import encoded
 from tests.serving import Server
@@ -52,7 +52,7 @@ def test_a_graph_cannot_take_weights_from_other_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(model, "m.onnx", save_as_external_data=True, location="secret", size_threshold=0)
     with pytest.raises(ModelError):
-        Runner((tmp_path / "m.onnx").read_bytes())
+        Session((tmp_path / "m.onnx").read_bytes())
 
 
 def test_a_bundle_may_link_only_within_itself(mlp_bundle, tmp_path):
@@ -74,8 +74,8 @@ def test_a_bundle_may_link_only_within_itself(mlp_bundle, tmp_path):
 KILLED_WRITER = """
 import itertools, os, signal, sys
 from dataclasses import replace
-from demur import storage
-from demur.bundle import read_bundle, write_bundle
+from demur.bundle import folders as storage
+from demur.bundle.store import read_bundle, write_bundle
 
 folder, one_step = sys.argv[1], sys.argv[2] == "True"
 if not one_step:  # As on a file system that cannot exchange two folders.

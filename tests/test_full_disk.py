@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from demur.atomic import atomic_file
-from demur.bundle import artifacts_folder
+from demur.bundle.store import artifacts_folder
 from demur.cli import main
+from demur.system.atomic import atomic_file
 from tests.conftest import DATA
 from tests.files import encoded
 from tests.serving import Server, wait_until

@@ -7,9 +7,9 @@ import numpy as np
 import demur
 from benchmarks.datasets import data_folder
 from benchmarks.speed import images, networks
-from demur.bundle import Bundle
-from demur.images.example import Example
-from demur.images.sets import open_set
+from demur.bundle.store import Bundle
+from demur.datasets.example import Example
+from demur.datasets.sets import open_set
 from demur.predictor import Predictor
 from demur.schema import Prediction
 from demur.summary import table

@@ -8,7 +8,7 @@ from torch import nn
 
 import demur
 from benchmarks.datasets import BUILD, data_folder, mnist_training_and_calibration, paper_network
-from demur.export.sources import open_model
+from demur.export.sources.opening import open_model
 from examples import mnist, train_digits
 
 FOLDER = BUILD / "speed"

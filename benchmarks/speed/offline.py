@@ -21,12 +21,12 @@ from benchmarks.speed import images, networks, rivals
 from benchmarks.speed.contenders import prepared
 from benchmarks.speed.figures import in_turn, spread
 from demur.cli import main as command
-from demur.export.fitting import Curvature
-from demur.graph.runner import Runner
-from demur.images.folders import image_files
+from demur.datasets.folders import image_files
+from demur.export.fitting.curvature import Curvature
 from demur.images.streaming import batch_size, decoded_batches
-from demur.observation import Observer
 from demur.predictor import Predictor
+from demur.runtime.features import FeatureExtractor
+from demur.runtime.session import Session
 from demur.summary import table
 from examples import mnist
 from tests.files import write_folder
@@ -87,7 +87,9 @@ def show_fit(rounds: int) -> None:
     def fit() -> None:
         empty = bundle.manifest.fitting.model_copy(update={"images": 0})
         curvature = Curvature(empty, bundle.arrays, torch.device("cpu"))
-        for chunk in Observer(bundle.manifest.input, Runner(bundle.graph)).stream(examples, ""):
+        for chunk in FeatureExtractor(bundle.manifest.input, Session(bundle.graph)).stream(
+            examples, ""
+        ):
             curvature.add(chunk)
         curvature.arrays()
 
@@ -105,7 +107,7 @@ def _compare(title: str, ways: Ways, rounds: int, count: int) -> None:
 
 def _one_pass(folder: Path, data: Path) -> None:
     bundle = demur.read_bundle(folder)
-    runner, reading = Runner(bundle.graph), bundle.manifest.input
+    runner, reading = Session(bundle.graph), bundle.manifest.input
     for batch in decoded_batches(image_files(data), reading.frame, batch_size(reading)):
         runner.run(np.array([pixels for pixels, _ in batch]))
 

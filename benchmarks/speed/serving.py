@@ -28,8 +28,8 @@ from benchmarks.speed.contenders import (
 from benchmarks.speed.figures import spread
 from benchmarks.speed.rivals import BOTH, LAPLACE, PLAIN
 from benchmarks.traffic import forms, inferences, raw, wrk
-from demur.graph.runner import Runner
 from demur.images.streaming import batch_size
+from demur.runtime.session import Session
 from demur.summary import table
 
 # The best of a search over batch sizes, waits and workers.
@@ -133,7 +133,7 @@ def _turn(contender: Contender, url: str, seconds: int) -> Iterator[tuple[str, s
 
 def _bare_rate(folder: Path, files: list[bytes], seconds: int) -> float:
     bundle = demur.read_bundle(folder)
-    runner, reading, supply = Runner(bundle.graph, threads=1), bundle.manifest.input, cycle(files)
+    runner, reading, supply = Session(bundle.graph, threads=1), bundle.manifest.input, cycle(files)
 
     def run() -> int:
         batch = np.array([reading.frame(file) for file in islice(supply, batch_size(reading))])

@@ -9,7 +9,7 @@ import demur
 from benchmarks.speed import images, networks
 from benchmarks.speed.figures import spread, timed
 from demur.classifier import Classifier
-from demur.graph.runner import Runner
+from demur.runtime.session import Session
 from demur.schema import Options
 from demur.summary import table
 
@@ -21,7 +21,7 @@ def show() -> None:
     cases = (None, images.digits()), (networks.bundle("ResNet-18"), images.web_photos()[:64])
     for folder, files in cases:
         bundle = demur.read_bundle(folder)
-        outputs = Runner(bundle.graph).run(np.array(list(map(bundle.manifest.input.frame, files))))
+        outputs = Session(bundle.graph).run(np.array(list(map(bundle.manifest.input.frame, files))))
         expected = None
         for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
             judge = Classifier(bundle.manifest, bundle.arrays, torch.device(device)).judge

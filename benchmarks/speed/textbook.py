@@ -10,9 +10,9 @@ from fastapi import FastAPI, UploadFile
 from PIL import Image
 
 import demur
+from demur.bundle.serialisation import from_arrays
 from demur.classifier import activations
-from demur.packing import from_arrays
-from demur.uncertainty.novelty import Novelty, p_values
+from demur.uncertainty.ood.score import OODScore, p_values
 
 bundle = demur.read_bundle(os.environ["BUNDLE"])
 manifest = bundle.manifest
@@ -23,7 +23,7 @@ covariance = (
     vectors / (arrays["blocks.eigenvalues"] + sampling.prior_precision)[:, None] @ vectors.mT
 )
 covariance = sampling.scale * covariance.float()
-novelty = from_arrays(Novelty, "novelty", bundle.arrays, torch.device("cpu"))
+novelty = from_arrays(OODScore, "novelty", bundle.arrays, torch.device("cpu"))
 
 session = onnxruntime.InferenceSession(bundle.graph)
 app = FastAPI()

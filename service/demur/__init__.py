@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from demur.bundle import read_bundle as read_bundle
+    from demur.bundle.store import read_bundle as read_bundle
     from demur.client import AsyncClient as AsyncClient
     from demur.client import Client as Client
     from demur.errors import DemurError as DemurError
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from demur.export.updating import update_bundle as update_bundle
     from demur.fusion import fuse as fuse
     from demur.predictor import load as load
-    from demur.server.supervisor import serve as serve
+    from demur.server.process.supervisor import serve as serve
     from demur.summary import describe as describe
-    from demur.uncertainty.recursion import update_covariance as update_covariance
+    from demur.uncertainty.laplace.recursion import update_covariance as update_covariance
 
 __version__ = "0.2.0.dev0"
 
@@ -35,10 +35,10 @@ _HOMES = {
     "export_bundle": "export.pipeline",
     "fuse": "fusion",
     "load": "predictor",
-    "read_bundle": "bundle",
-    "serve": "server.supervisor",
+    "read_bundle": "bundle.store",
+    "serve": "server.process.supervisor",
     "update_bundle": "export.updating",
-    "update_covariance": "uncertainty.recursion",
+    "update_covariance": "uncertainty.laplace.recursion",
 }
 __all__ = list(_HOMES)
 

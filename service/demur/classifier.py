@@ -9,14 +9,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from demur.bundle import Arrays
-from demur.manifest import PAPER_THRESHOLD, Manifest
-from demur.packing import from_arrays, load_posteriors, optional
-from demur.passes import Passed
+from demur.bundle.manifest import PAPER_THRESHOLD, Manifest
+from demur.bundle.serialisation import from_arrays, load_posteriors, optional
+from demur.bundle.store import Arrays
+from demur.runtime.mc_dropout import DropoutSamples
 from demur.schema import Options
 from demur.uncertainty.activations import Activations
-from demur.uncertainty.novelty import Novelty, p_values
-from demur.uncertainty.predictive import mean_softmax, sample_logits, standard_noise, vote_shares
+from demur.uncertainty.laplace.predictive import (
+    mean_softmax,
+    sample_logits,
+    standard_noise,
+    vote_shares,
+)
+from demur.uncertainty.ood.score import OODScore, p_values
 from demur.uncertainty.variances import Correction, Spread
 
 PAPER_PRIOR_PRECISION = 1.0
@@ -41,7 +46,7 @@ class VerdictsWithVariances(Verdicts):
     variances: dict[str, NDArray[np.float32]]
 
 
-def logit_moments(passed: Passed, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+def logit_moments(passed: DropoutSamples, weights: Tensor) -> tuple[Tensor, Tensor | None]:
     """The last layer's step of each pass: [B, T, M, 1]."""
     slopes, (_, means, variances) = weights[:, :-1].T, passed
     logits = (means[..., 0] @ slopes + weights[:, -1])[..., None]
@@ -62,7 +67,7 @@ class Classifier:
         self.manifest = manifest
         self.published, self.posterior = posteriors[0], posteriors[-1]
         self.weights = self.posterior.weights[0]
-        self._novelty = from_arrays(Novelty, "novelty", arrays, device)
+        self._novelty = from_arrays(OODScore, "novelty", arrays, device)
         self._reference = arrays["reference"]
         self.true_probabilities = arrays.get("true_probabilities", np.empty(0))
         """Of the calibration images' own classes, descending."""
@@ -77,7 +82,7 @@ class Classifier:
         return self._verdicts(images, shares, options)
 
     @torch.inference_mode()
-    def judge_passes(self, passed: Passed, noise_std: float, options: Options) -> Verdicts:
+    def judge_passes(self, passed: DropoutSamples, noise_std: float, options: Options) -> Verdicts:
         logits, variances = logit_moments(passed, self.weights)
         spread = Spread.of(logits, variances)
         if noise_std and options.corrected and self._correction:

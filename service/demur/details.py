@@ -7,9 +7,9 @@ import torch
 
 from demur.classifier import PAPER_PRIOR_PRECISION, Classifier, Features, activations
 from demur.schema import Logits, Options, Prediction
-from demur.uncertainty.fusion import as_covariance
 from demur.uncertainty.intervals import conformal_rank
-from demur.uncertainty.predictive import MOST_CLASSES_SAMPLED
+from demur.uncertainty.laplace.fusion import as_covariance
+from demur.uncertainty.laplace.predictive import MOST_CLASSES_SAMPLED
 
 _SPREAD = (0.05, 0.95)
 

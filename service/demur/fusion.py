@@ -14,8 +14,8 @@ from demur.errors import DemurError, TooLargeError, UnprocessableError
 from demur.images.preprocessing import ImageLike, Pixels, check_several
 from demur.predictor import Predictor, latency_since
 from demur.schema import Fused, Options, View
-from demur.uncertainty.fusion import pooled
-from demur.uncertainty.predictive import mean_softmax
+from demur.uncertainty.laplace.fusion import pooled
+from demur.uncertainty.laplace.predictive import mean_softmax
 
 MAX_VIEWS = 32
 

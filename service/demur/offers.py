@@ -1,7 +1,7 @@
 """Which options a bundle can honour."""
 
+from demur.bundle.manifest import Manifest
 from demur.errors import UnprocessableError
-from demur.manifest import Manifest
 from demur.schema import Options
 from demur.uncertainty.intervals import conformal_rank
 

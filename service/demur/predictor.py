@@ -10,16 +10,16 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from demur import answers
-from demur.bundle import Bundle, Location, read_bundle
+from demur.bundle.store import Bundle, Location, read_bundle
 from demur.classifier import Classifier, Features
 from demur.details import add_details
 from demur.errors import DemurError, ModelError
-from demur.graph.runner import CUDA_PROVIDER, Runner, cuda_provider_installed
 from demur.images.preprocessing import Frames, Pixels, check_several
 from demur.images.streaming import batch_size, decoded_batches
 from demur.offers import check_options, noise_std
-from demur.passes import Passes
 from demur.regressor import Regressor
+from demur.runtime.mc_dropout import MCDropout
+from demur.runtime.session import CUDA_PROVIDER, Session, cuda_provider_installed
 from demur.schema import Answer, Latency, ModelId, Options, milliseconds
 
 log = logging.getLogger("demur")
@@ -49,7 +49,7 @@ class Predictor:
         self.manifest = manifest = bundle.manifest
         self.device = choose_device(device)
         self.identity: ModelId = {"name": bundle.name, "version": manifest.version}
-        self._passes = Passes(bundle, self.device, threads) if manifest.dropout else None
+        self._passes = MCDropout(bundle, self.device, threads) if manifest.dropout else None
         self.batch_size = self.costly_batch_size = batch_size(manifest.input)
         if self._passes:
             self.costly_batch_size = max(1, min(self.batch_size // 8, self._passes.batch_size))
@@ -59,7 +59,7 @@ class Predictor:
             self.runner = self._passes.plain
             self.head = Regressor(manifest, bundle.arrays, self.device)
         else:
-            self.runner = Runner(bundle.graph, self.device.index, threads)
+            self.runner = Session(bundle.graph, self.device.index, threads)
             self.head = Classifier(manifest, bundle.arrays, self.device)
         if self.device.type == "cuda" and self.runner.provider != CUDA_PROVIDER:
             if not cuda_provider_installed():

@@ -7,16 +7,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from demur.bundle import Arrays
+from demur.bundle.manifest import Manifest
+from demur.bundle.serialisation import from_arrays, optional
+from demur.bundle.store import Arrays
 from demur.classifier import activations
-from demur.graph.runner import Outputs
-from demur.manifest import Manifest
-from demur.packing import from_arrays, optional
+from demur.runtime.session import Outputs
 from demur.schema import Options
 from demur.uncertainty.activations import Activations
-from demur.uncertainty.covariance import KroneckerCovariance, with_bias
 from demur.uncertainty.intervals import conformal_rank, variance_terms, weighted
-from demur.uncertainty.novelty import Novelty, p_values
+from demur.uncertainty.laplace.covariance import KroneckerCovariance, with_bias
+from demur.uncertainty.ood.score import OODScore, p_values
 from demur.uncertainty.variances import NOISE_LEVELS, Spread, at_noise
 
 RESIDUAL_LEVELS = (0.0, *NOISE_LEVELS)
@@ -52,7 +52,7 @@ class Regressor:
             from_arrays(Tensor, name, arrays, device)
             for name in ("clusters", "residuals", "scores")
         )
-        self._novelty = from_arrays(Novelty, "novelty", arrays, device)
+        self._novelty = from_arrays(OODScore, "novelty", arrays, device)
         self._reference = arrays["reference"]
         self._last_layer = optional(KroneckerCovariance, "kronecker", arrays, device)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from demur.bundle import Bundle
+from demur.bundle.manifest import DEFAULT_FALSE_ALARM_RATE, Manifest, Quantisation
+from demur.bundle.store import Bundle
 from demur.images.preprocessing import Preprocessing
-from demur.manifest import DEFAULT_FALSE_ALARM_RATE, Manifest, Quantisation
-from demur.text import printable
+from demur.system.text import printable
 
 _LABELS_SHOWN = 12
 

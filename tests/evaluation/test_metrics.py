@@ -24,6 +24,6 @@ def test_calibration_error_weighs_bins_by_their_images():
 
 def test_worsening_needs_more_than_chance():
     before = np.arange(100) < 10
-    assert not metrics.worsened(before, before)
-    assert not metrics.worsened(before, np.arange(100) < 14)
-    assert metrics.worsened(before, np.arange(100) < 15)
+    assert not metrics.sign_test(before, before)
+    assert not metrics.sign_test(before, np.arange(100) < 14)
+    assert metrics.sign_test(before, np.arange(100) < 15)

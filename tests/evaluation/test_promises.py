@@ -6,11 +6,11 @@ import pytest
 from scipy import stats
 
 import demur
-from demur.bundle import read_bundle, write_bundle
+from demur.bundle.manifest import Strays
+from demur.bundle.store import read_bundle, write_bundle
 from demur.cli import main
 from demur.errors import DataError
 from demur.evaluation.promises import Evidence, judge
-from demur.manifest import Strays
 from tests.conftest import DATA
 from tests.files import write_folder
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import demur
-from demur.bundle import read_bundle
+from demur.bundle.store import read_bundle
 from demur.cli import main
 from tests.files import write_folder
 

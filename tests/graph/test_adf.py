@@ -7,7 +7,7 @@ from demur.errors import ModelError
 from demur.graph.adf import conversion
 from demur.graph.adf.curves import SMOOTH
 from demur.graph.editing import Nodes, addition
-from demur.graph.runner import Runner
+from demur.runtime.session import Session
 from tests import networks
 
 SHAPE, DRAWS = (4, 6, 7), 20_000
@@ -120,8 +120,8 @@ class Converted:
         moments = conversion.with_moments(
             model, addition(extra.made, [], [extra.add("Identity", "y")]), IMAGE
         )
-        self._original = Runner(model.SerializeToString())
-        self._adf = Runner(model.SerializeToString() + moments.SerializeToString())
+        self._original = Session(model.SerializeToString())
+        self._adf = Session(model.SerializeToString() + moments.SerializeToString())
 
     def moments(self, std, image=IMAGE):
         """The original output too."""

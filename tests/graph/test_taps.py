@@ -3,8 +3,8 @@ import pytest
 
 from demur.graph.editing import Nodes, cut
 from demur.graph.inputs import with_pixel_input
-from demur.graph.runner import Runner
 from demur.graph.taps import find_taps
+from demur.runtime.session import Session
 from tests.networks import graph
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 28, 42, 1), np.uint8)
@@ -41,7 +41,7 @@ def test_narrow_maps_keep_a_grid_in_either_layout(channels_last):
     model, taps = tapped(f"c = Conv(x, stem) {after}", **weights)
     nodes = Nodes("test")
     outputs = [tap.pooled(nodes) for tap in taps]
-    pixels, hidden = Runner(cut(model, outputs, nodes.made).SerializeToString()).run(IMAGES)
+    pixels, hidden = Session(cut(model, outputs, nodes.made).SerializeToString()).run(IMAGES)
     assert taps[1].channels_last == channels_last
     assert pixels == pytest.approx(IMAGES.reshape(3, 14, 2, 14, 3).mean((2, 4)).reshape(3, -1))
     quarters = IMAGES.reshape(3, 2, 14, 2, 21).mean((2, 4)).reshape(3, 4)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from demur.bundle import artifacts_folder
+from demur.bundle.store import artifacts_folder
 from demur.cli.arguments import parser
-from demur.images.sets import open_set
+from demur.datasets.sets import open_set
 from tests.files import encoded, write_folder
 from tests.operations.programs import ROOT, run
 from tests.serving import Server

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import demur
-from demur.bundle import artifacts_folder
-from demur.images.sets import open_set
+from demur.bundle.store import artifacts_folder
+from demur.datasets.sets import open_set
 from tests.files import encoded
 from tests.operations.programs import DOCKER, prometheus, run
 from tests.serving import Server, under_load, wait_until

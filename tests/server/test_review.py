@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import demur
-from demur.bundle import read_bundle, write_bundle
+from demur.bundle.store import read_bundle, write_bundle
 from tests.files import encoded
 from tests.serving import Server, wait_until
 

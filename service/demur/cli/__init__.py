@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from demur.cli.arguments import parser
 from demur.errors import DemurError
-from demur.logs import log_to_stderr
-from demur.text import printable
+from demur.system.logs import log_to_stderr
+from demur.system.spelling import command_line_spelling
+from demur.system.text import printable
 
 _INTERRUPTED = 130
 
@@ -21,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     log_to_stderr(options.get("log_format", "text"))
     try:
-        return int(command(**{k: v for k, v in options.items() if v is not None}) or 0)
+        with command_line_spelling():
+            return int(command(**{k: v for k, v in options.items() if v is not None}) or 0)
     except DemurError as error:
         if options.get("log_format") == "json":
             logging.getLogger("demur").error("%s", error)

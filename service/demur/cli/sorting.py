@@ -13,11 +13,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from demur.atomic import atomic_file
+from demur.datasets.folders import image_files
 from demur.errors import DataError, DemurError
-from demur.images.folders import image_files
 from demur.schema import Answer, failure
-from demur.text import printable, spreadsheet_safe
+from demur.system.atomic import atomic_file
+from demur.system.text import printable, spreadsheet_safe
 
 _COLUMNS = ("file", "answer", "confidence", "outlier", "reasons", "familiarity", "set", "error")
 _WIDEST = 60

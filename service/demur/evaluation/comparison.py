@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from demur.datasets.labels import UNLABELLED
+from demur.datasets.ledger import one_per_group
 from demur.errors import DataError
-from demur.evaluation.metrics import Mask, worsened
+from demur.evaluation.metrics import Mask, sign_test
 from demur.evaluation.results import Change
 from demur.evaluation.scoring import Scored
-from demur.images.labels import UNLABELLED
-from demur.independence import representatives
 
 _FAIR_PRICE = 10
 """In flags for each wrong acceptance avoided."""
@@ -44,12 +44,12 @@ def _paired(old: Scored, new: Scored) -> tuple[Scored, Scored]:
     if not both:
         raise DataError("No image is new to both bundles, so they cannot be compared.")
     was, now = (run.rows(np.array([e in both for e in run.examples])) for run in (old, new))
-    independent = representatives(now)
+    independent = one_per_group(now)
     return was.rows(independent), now.rows(independent)
 
 
 def _change(measure: str, before: Mask, after: Mask) -> Change:
-    worse, better = worsened(before, after), worsened(after, before)
+    worse, better = sign_test(before, after), sign_test(after, before)
     return Change(
         measure=measure,
         before=before.mean(),

@@ -7,9 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.atomic import atomic_file
-from demur.bundle import HEAD, Bundle, Location, read_bundle
+from demur.bundle.store import HEAD, Bundle, Location, read_bundle
 from demur.classifier import Classifier
+from demur.datasets.example import Example
+from demur.datasets.labels import FOREIGN, UNLABELLED
+from demur.datasets.ledger import one_per_group, overlaps
+from demur.datasets.regression_targets import open_measured
+from demur.datasets.sets import Data, Selection, open_set
 from demur.errors import DataError, DemurError
 from demur.evaluation.comparison import Run, compare
 from demur.evaluation.gallery import gallery
@@ -27,14 +31,10 @@ from demur.evaluation.results import Evaluation, RegressionEvaluation, measure
 from demur.evaluation.scoring import Scored, score
 from demur.evaluation.served import Served, read_served, with_plain_labels
 from demur.evaluation.text import regression_figures
-from demur.graph.runner import Runner
-from demur.images.example import Example
-from demur.images.labels import FOREIGN, UNLABELLED
-from demur.images.measured import open_measured
-from demur.images.sets import Data, Selection, open_set
-from demur.independence import related, representatives
-from demur.observation import Observer
 from demur.predictor import choose_device
+from demur.runtime.features import FeatureExtractor
+from demur.runtime.session import Session
+from demur.system.atomic import atomic_file
 
 _LABELLED_FOREIGN = f"labelled {FOREIGN}"
 _REVIEW_NOTE = (
@@ -137,7 +137,7 @@ def _split_foreign(examples: list[Example]) -> tuple[list[Example], list[Example
 
 def _independent(scored: Scored, leaving_out: Collection[str] = ()) -> Scored:
     kept = scored.rows(np.array([e.name not in leaving_out for e in scored.examples], bool))
-    return kept.rows(representatives(kept))
+    return kept.rows(one_per_group(kept))
 
 
 def _write(report: Path, html: str) -> None:
@@ -166,13 +166,13 @@ class _Subject:
         chosen = choose_device(device)
         self.bundle = bundle
         self.classifier = Classifier(bundle.manifest, bundle.arrays, chosen)
-        self.observer = Observer(bundle.manifest.input, Runner(bundle.graph, chosen.index))
+        self.observer = FeatureExtractor(bundle.manifest.input, Session(bundle.graph, chosen.index))
         self.notes: list[str] = []
         self._examples = examples
 
     def run(self, foreign: dict[str, list[Example]]) -> Run:
         familiar = self._score(self._examples, "Familiar")
-        fitted = related(familiar, self.bundle.arrays["used.fitting"])
+        fitted = overlaps(familiar, self.bundle.arrays["used.fitting"])
         if fitted.all():
             raise DataError(
                 f"The bundle {self.bundle.name} was fitted on these images, or on their groups, "
@@ -186,7 +186,7 @@ class _Subject:
     def unseen(self, familiar: Scored) -> Scored:
         """Without the images that calibrated the bundle."""
         arrays = self.bundle.arrays
-        reused = related(familiar, np.union1d(arrays["used.tuning"], arrays["used.thresholds"]))
+        reused = overlaps(familiar, np.union1d(arrays["used.tuning"], arrays["used.thresholds"]))
         if reused.any():
             self.notes.append(
                 f"{reused.sum():,} of these images calibrated the bundle, so the figures may "

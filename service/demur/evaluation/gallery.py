@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from demur.classifier import Classifier
+from demur.datasets.example import Example
 from demur.evaluation.scoring import Scored
-from demur.images.example import Example
-from demur.observation import Observed, Observer
+from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.schema import Options
 
 _PICTURES = 8
@@ -37,13 +37,15 @@ class Picture:
     classes: list[Spread]
 
 
-def gallery(scored: Scored, observer: Observer, classifier: Classifier) -> dict[str, list[Picture]]:
+def gallery(
+    scored: Scored, observer: FeatureExtractor, classifier: Classifier
+) -> dict[str, list[Picture]]:
     orders = {
         "most ambiguous": np.argsort(scored.pmf.max(1)),
         "most unfamiliar": np.argsort(-scored.strangeness),
     }
     rows = {scored.examples[row]: row for order in orders.values() for row in order[:_PICTURES]}
-    observed = Observed.joined(observer.stream(list(rows), "Pictures"))
+    observed = FeatureSet.joined(observer.stream(list(rows), "Pictures"))
     ensembles = classifier.softmax_samples(observed.outputs, Options())
     pictures = {}
     for example, samples in zip(observed.examples, ensembles, strict=True):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
+from demur.bundle.manifest import PAPER_THRESHOLD, Manifest, Record
 from demur.evaluation import metrics
 from demur.evaluation.metrics import Floats, Labels, Mask
 from demur.evaluation.scoring import Scored
-from demur.manifest import PAPER_THRESHOLD, Manifest, Record
 
 DEFAULT = "demur"
 COMPARED_AT = 0.01

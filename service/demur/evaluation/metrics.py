@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from demur.uncertainty.thresholds import Floats as Floats
-from demur.uncertainty.thresholds import Mask as Mask
+from demur.uncertainty.risk_control import Floats as Floats
+from demur.uncertainty.risk_control import Mask as Mask
 
 Labels = NDArray[np.intp]
 
@@ -61,7 +61,7 @@ def caught(familiar: Floats, foreign: Floats, false_alarm_rate: float) -> float:
     return float(np.mean(foreign > level))
 
 
-def worsened(before: Mask, after: Mask, level: float = 0.05) -> bool:
+def sign_test(before: Mask, after: Mask, level: float = 0.05) -> bool:
     """Whether, on the same images, an event has become commoner than chance explains."""
     gained, lost = int(np.sum(after & ~before)), int(np.sum(before & ~after))
     return bool(stats.binom.sf(gained - 1, gained + lost, 0.5) < level)

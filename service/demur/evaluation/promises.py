@@ -13,11 +13,11 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
+from demur.bundle.manifest import Manifest, Record
+from demur.datasets.labels import UNLABELLED
 from demur.evaluation.metrics import Mask
 from demur.evaluation.scoring import Scored
-from demur.images.labels import UNLABELLED
-from demur.manifest import Manifest, Record
-from demur.uncertainty.thresholds import upper_bound
+from demur.uncertainty.risk_control import upper_bound
 
 FALSE_VERDICT_RISK = 0.01
 """The chance that any promise of a sound bundle is called broken. The promises share it equally."""

@@ -4,7 +4,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from demur.bundle import Bundle
+from demur.bundle.store import Bundle
+from demur.datasets.example import Example
+from demur.datasets.ledger import one_per_group, overlaps
+from demur.datasets.regression_targets import target_of
 from demur.errors import DataError
 from demur.evaluation.promises import (
     Evidence,
@@ -16,22 +19,19 @@ from demur.evaluation.promises import (
     vouched_for,
 )
 from demur.evaluation.results import OutputQuality, RegressionEvaluation
-from demur.graph.runner import Outputs
-from demur.images.example import Example
-from demur.images.measured import target_of
 from demur.images.preprocessing import Pixels
-from demur.independence import related, representatives
-from demur.observation import Observed, Observer
-from demur.passes import Passes
 from demur.regressor import Regressor
+from demur.runtime.features import FeatureExtractor, FeatureSet
+from demur.runtime.mc_dropout import MCDropout
+from demur.runtime.session import Outputs
 from demur.schema import Options
 
 
 class _Estimator:
-    """Stands in for a graph's runner, so that an `Observer` can stream images through a bundle."""
+    """Stands in for a graph's runner, so that an `FeatureExtractor` can stream images through a bundle."""
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
-        self._passes = Passes(bundle, device)
+        self._passes = MCDropout(bundle, device)
         self._regressor = Regressor(bundle.manifest, bundle.arrays, device)
 
     def run(self, images: Pixels) -> list[NDArray[np.generic]]:
@@ -51,15 +51,17 @@ def evaluate_regression(
     """`reviewed` names the images from review tables, which are no fair sample."""
     manifest, arrays = bundle.manifest, bundle.arrays
     assert manifest.regression is not None
-    observer = Observer(manifest.input, _Estimator(bundle, device))
+    observer = FeatureExtractor(manifest.input, _Estimator(bundle, device))
     shape = manifest.regression.shape
     flags: list[bool] = []
-    outcomes: list[Observed] = []
+    outcomes: list[FeatureSet] = []
     totals, fitted, reused = np.zeros((5, shape[0])), 0, 0
     for chunk in observer.stream(examples, "Familiar"):
-        seen = related(chunk, arrays["used.fitting"])
+        seen = overlaps(chunk, arrays["used.fitting"])
         chunk, fitted = chunk.rows(~seen), fitted + seen.sum()
-        reused += related(chunk, np.union1d(arrays["used.tuning"], arrays["used.thresholds"])).sum()
+        reused += overlaps(
+            chunk, np.union1d(arrays["used.tuning"], arrays["used.thresholds"])
+        ).sum()
         counts = np.zeros((len(chunk), 2, shape[0]), np.float32)
         for example, row, flag, _, mean, variance, reach in zip(
             chunk.examples, counts, *chunk.outputs, strict=True
@@ -73,7 +75,7 @@ def evaluate_regression(
             row[:] = known, covered
             flags.append(flag)
         outputs: Outputs = [chunk.outputs[0], counts[:, 0], counts[:, 1]]
-        outcomes.append(Observed(chunk.examples, chunk.digests, outputs))
+        outcomes.append(FeatureSet(chunk.examples, chunk.digests, outputs))
     if not flags:
         raise DataError(
             f"The bundle {bundle.name} was fitted on these images, or on their groups, so they "
@@ -84,7 +86,7 @@ def evaluate_regression(
         f"Left out {fitted:,} images that the bundle was fitted on.": fitted,
         f"{reused:,} of these images calibrated the bundle, so the figures may flatter it.": reused,
     }
-    promises, promise_notes = _promises(bundle, Observed.joined(outcomes), reviewed)
+    promises, promise_notes = _promises(bundle, FeatureSet.joined(outcomes), reviewed)
     return RegressionEvaluation(
         model={"name": bundle.name, "version": manifest.version},
         images=len(flags),
@@ -106,15 +108,15 @@ def evaluate_regression(
 
 
 def _promises(
-    bundle: Bundle, outcomes: Observed, reviewed: set[str]
+    bundle: Bundle, outcomes: FeatureSet, reviewed: set[str]
 ) -> tuple[list[Promise], list[str]]:
     """`outcomes` has each image's flag, and each output's counts of known and covered places."""
     manifest = bundle.manifest
     assert manifest.regression is not None
     fair = np.array([example.name not in reviewed for example in outcomes.examples])
     calibrating = np.union1d(bundle.arrays["used.tuning"], bundle.arrays["used.thresholds"])
-    counted = outcomes.rows(fair & ~related(outcomes, calibrating))
-    unfamiliar, known, covered = counted.rows(representatives(counted)).outputs
+    counted = outcomes.rows(fair & ~overlaps(outcomes, calibrating))
+    unfamiliar, known, covered = counted.rows(one_per_group(counted)).outputs
     familiar = vouched_for(np.asarray(known.any(1)))
     evidence = [false_alarms(manifest, unfamiliar[familiar].astype(bool))]
     for output, name in enumerate(manifest.labels):

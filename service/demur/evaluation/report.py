@@ -2,14 +2,14 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from demur.bundle import Bundle
+from demur.bundle.store import Bundle
+from demur.datasets.labels import UNLABELLED
 from demur.evaluation.charts import charts, confusion, notable_classes
 from demur.evaluation.gallery import Picture
 from demur.evaluation.methods import DEFAULT, answers_by_method
 from demur.evaluation.results import Evaluation, measure
 from demur.evaluation.scoring import Scored
 from demur.evaluation.text import verdict_tables
-from demur.images.labels import UNLABELLED
 from demur.summary import Figures, interval_figures, percent, promises
 
 _CALIBRATION_NOTE = (

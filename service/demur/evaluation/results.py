@@ -4,13 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from demur.bundle import Bundle
+from demur.bundle.manifest import Record
+from demur.bundle.store import Bundle
+from demur.datasets.labels import UNLABELLED
 from demur.evaluation.methods import Detection, Quality, answers_by_method, detection, quality
 from demur.evaluation.promises import Promise
 from demur.evaluation.scoring import Scored
 from demur.evaluation.served import ServedError
-from demur.images.labels import UNLABELLED
-from demur.manifest import Record
 from demur.schema import ModelId
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.classifier import Classifier, Verdicts, activations
-from demur.images.example import Example
-from demur.images.labels import UNLABELLED
-from demur.observation import Digests, Observed
+from demur.datasets.example import Example
+from demur.datasets.labels import UNLABELLED
+from demur.runtime.features import Digests, FeatureSet
 from demur.schema import Options
-from demur.uncertainty.thresholds import upper_bound
+from demur.uncertainty.risk_control import upper_bound
 
 _VOTE_DRAWS, _FEWEST_VOTES = 100_000, 50
 """Votes sample every class, so as a baseline for a large head they get fewer samples."""
@@ -66,7 +66,7 @@ class Scored(Verdicts):
         return len(self.examples)
 
 
-def score(classifier: Classifier, chunks: Iterable[Observed]) -> Scored:
+def score(classifier: Classifier, chunks: Iterable[FeatureSet]) -> Scored:
     examples: list[Example] = []
     parts: list[dict[str, Any]] = []
     samples = max(_FEWEST_VOTES, _VOTE_DRAWS // len(classifier.manifest.labels))

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from demur.bundle.manifest import Manifest, Record
+from demur.datasets.example import Example
+from demur.datasets.labels import FOREIGN, UNLABELLED, Classes
+from demur.datasets.sets import Data, parts_of
+from demur.datasets.tables import TABLE_SUFFIXES, Table
 from demur.errors import DataError
 from demur.evaluation.metrics import Mask
-from demur.images.example import Example
-from demur.images.labels import FOREIGN, UNLABELLED, Classes
-from demur.images.sets import Data, parts_of
-from demur.images.tables import TABLE_SUFFIXES, Table
-from demur.manifest import Manifest, Record
-from demur.text import spreadsheet_safe
-from demur.uncertainty.thresholds import RISK, upper_bound
+from demur.system.text import spreadsheet_safe
+from demur.uncertainty.risk_control import RISK, upper_bound
 
 _CONFIDENCE_DIGITS = 4
 

@@ -4,7 +4,7 @@ from demur.evaluation.promises import Promise
 from demur.evaluation.results import Evaluation, RegressionEvaluation
 from demur.evaluation.served import ServedError
 from demur.summary import Figures, percent, table
-from demur.text import printable
+from demur.system.text import printable
 
 
 def describe_evaluation(evaluation: Evaluation | RegressionEvaluation) -> str:

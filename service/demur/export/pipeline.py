@@ -10,33 +10,41 @@ from typing import Any, get_args
 import numpy as np
 import torch
 
-from demur.bundle import Arrays, Bundle, Location, check_destination
+from demur.bundle.manifest import (
+    CovarianceForm,
+    Fitting,
+    Guarantees,
+    Manifest,
+    Precision,
+    Strays,
+    Task,
+)
+from demur.bundle.serialisation import to_arrays, weight_names
+from demur.bundle.store import Arrays, Bundle, Location, check_destination
 from demur.classifier import activations
+from demur.datasets.labels import Classes, Names, read_names
+from demur.datasets.ledger import marks
+from demur.datasets.regression_targets import open_measured
+from demur.datasets.sets import Data, Selection, open_set
 from demur.errors import DataError, ModelError
 from demur.evaluation.scoring import Scored
-from demur.export.additions import Additions, Wanted
-from demur.export.calibration import calibrated, without_fitted, write_with_report
-from demur.export.classes import new_classes, trained_classes
-from demur.export.diagnosis import check_answers
-from demur.export.dropout import fit_for_classes
-from demur.export.extractor import HEAD_INPUT, Extractor, make_extractor
-from demur.export.feeding import PREPROCESSING_OPTIONS
-from demur.export.fitting import Curvature, fit_head, fit_novelty, plan_fitting
-from demur.export.precision import check_precision, in_int8, measure_loss
-from demur.export.regression import export_regression
-from demur.export.sources import Model, open_model
-from demur.export.splits import Splits, make_splits, open_sets
-from demur.export.targets import check_targets, parse_targets
-from demur.export.tuning import tune
-from demur.graph.runner import Runner
-from demur.images.labels import Classes, Names, read_names
-from demur.images.measured import open_measured
-from demur.images.sets import Data, Selection, open_set
-from demur.independence import marks
-from demur.manifest import CovarianceForm, Fitting, Manifest, Precision, Strays, Targets, Task
-from demur.observation import Observed, Observer
-from demur.packing import to_arrays, weight_names
+from demur.export.backbone.dropout_graphs import DropoutConfig, DropoutGraphs
+from demur.export.backbone.int8 import check_precision, in_int8, measure_loss
+from demur.export.backbone.preprocessing import PREPROCESSING_OPTIONS
+from demur.export.backbone.splitting import HEAD_INPUT, SplitNetwork, split_network
+from demur.export.calibration.classification import calibrated, without_fitted, write_with_report
+from demur.export.calibration.guarantees import check_targets, parse_targets
+from demur.export.checks.classes import new_classes, trained_classes
+from demur.export.checks.diagnosis import check_answers
+from demur.export.fitting.curvature import Curvature, fit_head, fit_novelty, plan_fitting
+from demur.export.fitting.dropout import fit_for_classes
+from demur.export.fitting.splits import Splits, make_splits, open_sets
+from demur.export.fitting.tuning import tune
+from demur.export.recipes.regression import export_regression
+from demur.export.sources.opening import Model, open_model
 from demur.predictor import choose_device
+from demur.runtime.features import FeatureExtractor, FeatureSet
+from demur.runtime.session import Session
 
 
 def export_bundle(
@@ -62,11 +70,11 @@ def export_bundle(
 ) -> Bundle:
     """Fit on `data`, calibrate on images that the network never saw, and write `out`.
 
-    `options` are `size`, and the fields of `Preprocessing`, `Targets` and `Wanted`. Regression
+    `options` are `size`, and the fields of `Preprocessing`, `Guarantees` and `DropoutConfig`. Regression
     takes `target` and `coverage` too.
     """
     check_destination(Path(out))
-    wanted = Wanted.taken_from(options, task)
+    wanted = DropoutConfig.taken_from(options, task)
     check_precision(precision, max_accuracy_loss, has_dropout=bool(wanted))
     preprocessing = {name: options.pop(name) for name in PREPROCESSING_OPTIONS & options.keys()}
     chosen_device = choose_device(device)
@@ -96,9 +104,9 @@ def export_bundle(
     # Nearest neighbours keep the fine grain that reduced decoding averages away.
     smooth = (source.preprocessing | preprocessing).get("interpolation") != "nearest"
     preprocessing.setdefault("reduced_decoding", smooth)
-    extractor = make_extractor(source, sets.data, preprocessing, uncertain, passes=bool(wanted))
+    extractor = split_network(source, sets.data, preprocessing, uncertain, passes=bool(wanted))
     # Now, so that an operator without a rule is named before the long part.
-    additions = Additions.build(extractor, HEAD_INPUT, wanted) if wanted else None
+    additions = DropoutGraphs.build(extractor, HEAD_INPUT, wanted) if wanted else None
     if new_head:
         classes = new_classes(sets, given)
     else:
@@ -108,7 +116,7 @@ def export_bundle(
         classes = trained_classes(extractor, sets, given or own, expect_accuracy is None)
     del source  # A large network would otherwise stay in memory twice.
     served = in_int8(extractor, sets.data) if precision == "int8" else extractor
-    observer = Observer(served.preprocessing, Runner(served.graph, chosen_device.index))
+    observer = FeatureExtractor(served.preprocessing, Session(served.graph, chosen_device.index))
     check_targets(targets, classes)
     fitting = plan_fitting(served, len(classes.names), covariance)
     splits = make_splits(sets, classes, observer, served.geometry)
@@ -130,17 +138,17 @@ def export_bundle(
 
 
 def fit_bundle(
-    extractor: Extractor,
-    observer: Observer,
+    extractor: SplitNetwork,
+    observer: FeatureExtractor,
     splits: Splits,
     classes: Classes,
     fitting: Fitting,
-    targets: Targets,
+    targets: Guarantees,
     device: torch.device,
-    additions: Additions | None = None,
+    additions: DropoutGraphs | None = None,
 ) -> tuple[Bundle, Scored]:
     """The bundle, and its answers on the images that set its thresholds."""
-    chunks: Iterable[Observed] = splits.fitting(observer)
+    chunks: Iterable[FeatureSet] = splits.fitting(observer)
     weights = [torch.from_numpy(matrix).to(device) for matrix in extractor.weights]
     if not extractor.weights:
         chunks = list(chunks)

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from demur.bundle import Bundle, Location, check_destination, read_bundle
+from demur.bundle.store import Bundle, Location, check_destination, read_bundle
+from demur.datasets.labels import UNLABELLED
+from demur.datasets.layouts import validation_beside
+from demur.datasets.sets import Data, Selection, open_set
 from demur.errors import BundleError, DataError
-from demur.export.calibration import recalibrate
-from demur.export.fitting import Curvature
-from demur.export.splits import familiar_rows
-from demur.export.targets import parse_targets
-from demur.graph.runner import Runner
-from demur.images.labels import UNLABELLED
-from demur.images.layouts import validation_beside
-from demur.images.sets import Data, Selection, open_set
-from demur.observation import Observer
+from demur.export.calibration.classification import recalibrate
+from demur.export.calibration.guarantees import parse_targets
+from demur.export.fitting.curvature import Curvature
+from demur.export.fitting.splits import familiar_rows
 from demur.predictor import choose_device
+from demur.runtime.features import FeatureExtractor
+from demur.runtime.session import Session
 
 log = logging.getLogger("demur")
 
@@ -55,7 +55,7 @@ def update_bundle(
     labelled = np.any(old.manifest.classes.numbers(held_out) != UNLABELLED)
     if not labelled and old.manifest.calibration and old.manifest.calibration.labelled:
         raise DataError("The probabilities must be tuned again, so --calibration needs labels.")
-    observer = Observer(old.manifest.input, Runner(old.graph, chosen_device.index))
+    observer = FeatureExtractor(old.manifest.input, Session(old.graph, chosen_device.index))
     curvature, repeated = Curvature(old.manifest.fitting, old.arrays, chosen_device), 0
     for chunk in observer.stream(added, "Adding"):
         repeated += np.isin(chunk.digests, old.arrays["used.fitting"]).sum()

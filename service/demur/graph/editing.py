@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from demur.graph.runner import Runner
+from demur.runtime.session import Session
 
 
 class Nodes:
@@ -113,7 +113,7 @@ def addition(
 
 def probe(model: ModelProto, names: Sequence[str], *inputs: NDArray[Any]) -> list[NDArray[Any]]:
     """The values that the named tensors take for a batch."""
-    return Runner(cut(model, names).SerializeToString()).run(*inputs)
+    return Session(cut(model, names).SerializeToString()).run(*inputs)
 
 
 def shapes_of(
@@ -121,7 +121,7 @@ def shapes_of(
 ) -> dict[str, tuple[int, ...]]:
     nodes = Nodes("shapes")
     outputs = [nodes.add("Shape", name) for name in names]
-    shapes = Runner(cut(model, outputs, nodes.made).SerializeToString()).run(*inputs)
+    shapes = Session(cut(model, outputs, nodes.made).SerializeToString()).run(*inputs)
     return {name: tuple(shape.tolist()) for name, shape in zip(names, shapes, strict=True)}
 
 

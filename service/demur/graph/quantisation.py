@@ -15,8 +15,8 @@ from onnxruntime.quantization import QuantType, quantize_static
 from demur.errors import ModelError
 from demur.graph.editing import replace_all
 from demur.graph.inputs import PIXELS, network_input
-from demur.graph.runner import Runner
 from demur.graph.versions import OLDEST_FOR_INT8, at_least
+from demur.runtime.session import Session
 
 _OF_TRANSFORMERS = {"LayerNormalization", "Softmax"}
 # A transformer's residual stream has a few huge values, which would leave no bits for the rest.
@@ -58,7 +58,7 @@ def quantised(graph: bytes, images: NDArray[np.uint8]) -> bytes:
                 nodes_to_exclude=[n.name for n in model.graph.node if n.name.startswith("demur/")],
                 **(_WEIGHTED_LAYERS_ONLY if operators & _OF_TRANSFORMERS else {}),
             )
-            Runner(result := path.read_bytes())
+            Session(result := path.read_bytes())
         except Exception as error:  # onnxruntime's errors share no narrower base.
             raise _unsuitable(error) from None
     weights = onnx.load_from_string(result).graph.initializer

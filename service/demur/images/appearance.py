@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageCms
 
-from demur.images.tiff import ambiguous_levels
+from demur.images.formats.tiff import ambiguous_levels
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

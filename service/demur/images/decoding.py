@@ -7,9 +7,9 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
 from demur.errors import DemurError, TooLargeError, UnprocessableError, UnsupportedImageError
-from demur.images import jpeg, png, tiff
+from demur.images.formats import jpeg, png, tiff
+from demur.images.formats.truncation import refusing_truncated_images
 from demur.images.reduction import Extent, drafted
-from demur.images.truncation import refusing_truncated_images
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535

@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 from demur.errors import DemurError, NotFoundError, UnprocessableError
 from demur.images.appearance import as_seen
 from demur.images.decoding import Encoded, damaged
+from demur.images.formats.truncation import refusing_truncated_images
 from demur.images.reduction import Box, Extent
-from demur.images.truncation import refusing_truncated_images
 
 Pixels = NDArray[np.uint8]
 """[height, width, channels], or a stack of those."""

@@ -9,8 +9,8 @@ from time import perf_counter
 from typing import TypeVar
 
 from demur.errors import DemurError
-from demur.hardware import usable_cores
 from demur.images.preprocessing import Pixels, Preprocessing
+from demur.system.hardware import usable_cores
 
 _MAX_BATCH_IMAGES = 64
 _MAX_BATCH_BYTES = 8 * 224 * 224 * 3

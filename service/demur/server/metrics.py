@@ -10,10 +10,10 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, values
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from demur.manifest import MOST_CLASSES_COUNTED
+from demur.bundle.manifest import MOST_CLASSES_COUNTED
 from demur.predictor import Predictor
 from demur.schema import Answer
-from demur.uncertainty.drift import bands
+from demur.uncertainty.ood.drift import bands
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 OTHER_CLASSES = "(other)"

@@ -6,7 +6,7 @@ import torch
 from ray import serve
 from starlette.types import ASGIApp
 
-from demur.server.app import Service
+from demur.server.http.app import Service
 from demur.server.settings import read_settings
 
 # Ray's own limit of five would leave nothing to batch. demur bounds its queue itself.

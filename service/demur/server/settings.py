@@ -10,8 +10,8 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from demur.errors import DemurError
-from demur.hardware import usable_cores, usable_memory
-from demur.text import read_lines
+from demur.system.hardware import usable_cores, usable_memory
+from demur.system.text import read_lines
 
 FINISH_SECONDS = 25
 """How long requests under way may take, once the port has closed."""

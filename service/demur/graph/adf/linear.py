@@ -10,7 +10,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 
 from demur.graph.adf.step import Moments, Rule, Step
 from demur.graph.editing import Nodes
-from demur.graph.runner import Runner
+from demur.runtime.session import Session
 
 
 def _sum(step: Step) -> Moments:
@@ -95,7 +95,7 @@ def _separable_weights(step: Step) -> tuple[NDArray[np.float32], NDArray[np.floa
     source = helper.make_tensor_value_info("lines", TensorProto.FLOAT, lines.shape)
     graph = helper.make_graph(nodes.made, "weights", [source], [ValueInfoProto(name=output)])
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
-    (responses,) = Runner(model.SerializeToString()).run(lines)
+    (responses,) = Session(model.SerializeToString()).run(lines)
     row, column = (length // 2 for length in responses.shape[2:])
     rows, columns = responses[:height, 0, :, column], responses[height:, 0, row]
     return rows, columns / rows[:, row].sum()

@@ -1,0 +1,1 @@
+"""Many images: folders, tables, labels, splits, and the ledger of their uses."""

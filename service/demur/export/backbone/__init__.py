@@ -1,0 +1,1 @@
+"""Turn a network into the graphs that a bundle runs."""

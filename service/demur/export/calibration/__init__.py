@@ -1,0 +1,1 @@
+"""Set thresholds and intervals on images that nothing was fitted to."""

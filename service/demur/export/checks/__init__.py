@@ -1,0 +1,1 @@
+"""Catch wrong class names or preprocessing before anything is fitted."""

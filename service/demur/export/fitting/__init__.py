@@ -1,0 +1,1 @@
+"""Fit and tune what a bundle knows of its images."""

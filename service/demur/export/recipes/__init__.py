@@ -1,0 +1,1 @@
+"""For each task, the steps from a network to a bundle."""

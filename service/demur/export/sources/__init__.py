@@ -1,0 +1,1 @@
+"""Open a network in whichever form it is kept."""

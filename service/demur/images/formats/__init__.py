@@ -1,0 +1,1 @@
+"""Where Pillow reads a format otherwise than a viewer would."""

@@ -1,0 +1,1 @@
+"""The store of images that are kept for a person to label."""

@@ -1,0 +1,1 @@
+"""Running graphs: sessions, devices, the backbone and MC dropout."""

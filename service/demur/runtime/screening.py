@@ -1,0 +1,130 @@
+"""Look over a set before it is used: group its near-duplicates, and find its strays."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from demur.datasets.example import Example
+from demur.images.preprocessing import Preprocessing
+from demur.runtime.features import FeatureSet
+from demur.uncertainty.ood.near_duplicates import near_duplicate_groups
+from demur.uncertainty.ood.strays import dead_frames, outlying
+
+IMAGES_AT_ONCE = 20_000
+"""Comparing every pair costs the square of this, so a longer set is taken in parts."""
+_STRAYS_NAMED = 100
+_TINY_PIXELS = 64 * 64
+
+log = logging.getLogger("demur")
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """What screening must know of the network."""
+
+    preprocessing: Preprocessing
+    tap_widths: list[int]
+
+    @property
+    def tiny(self) -> bool:
+        return self.preprocessing.height * self.preprocessing.width <= _TINY_PIXELS
+
+
+@dataclass(frozen=True)
+class Screened:
+    images: FeatureSet
+    """With a group for each near-duplicate that the user gave none."""
+    strays: frozenset[Example]
+
+
+def screen(images: FeatureSet, geometry: Geometry) -> Screened:
+    """Group a set's near-duplicates and find its strays, and log what was found."""
+    examples: list[Example] = []
+    strays: list[Example] = []
+    parts = len(images) // (IMAGES_AT_ONCE + 1) + 1
+    for rows in np.array_split(np.arange(len(images)), parts):
+        part = images.rows(rows)
+        firsts = _first_of_each_group(part, geometry)
+        grouped = _with_groups(part, firsts)
+        examples += grouped
+        strays += [grouped[row] for row in np.flatnonzero(_stray(part, firsts, geometry))]
+    _log_groups(images.examples, examples)
+    log_strays(strays)
+    return Screened(replace(images, examples=examples), frozenset(strays))
+
+
+def repeats(images: FeatureSet, others: FeatureSet, geometry: Geometry) -> NDArray[np.bool_]:
+    """Return which of `images` have a near-duplicate among `others`."""
+    found = []
+    for start in range(0, len(images), IMAGES_AT_ONCE):
+        part = images.rows(slice(start, start + IMAGES_AT_ONCE))
+        firsts = _first_of_each_group(FeatureSet.joined([part, others]), geometry)
+        found.append(np.isin(firsts[: len(part)], firsts[len(part) :]))
+    return np.concatenate(found)
+
+
+def log_strays(strays: Sequence[Example]) -> None:
+    if not strays:
+        return
+    log.warning(
+        "%d images look like strays (blank, or unlike the rest), and will not become familiar:",
+        len(strays),
+    )
+    for example in strays[:_STRAYS_NAMED]:
+        log.warning("  %s", example.name)
+
+
+def _first_of_each_group(images: FeatureSet, geometry: Geometry) -> NDArray[np.intp]:
+    """Return for each image the row of its group's member with the lowest digest."""
+    _, distinct, copy_of = np.unique(images.digests, return_index=True, return_inverse=True)
+    thumbnails, layers = _tensors(images.rows(distinct))
+    groups = near_duplicate_groups(
+        thumbnails.flatten(1), torch.split(layers, geometry.tap_widths, 1), geometry.tiny
+    )
+    return np.asarray(distinct[groups[copy_of]])
+
+
+def _with_groups(images: FeatureSet, firsts: NDArray[np.intp]) -> list[Example]:
+    sizes = np.bincount(firsts)
+    return [
+        replace(example, group=f"near-duplicates {images.digests[first]:08x}")
+        if example.group is None and sizes[first] > 1
+        else example
+        for example, first in zip(images.examples, firsts, strict=True)
+    ]
+
+
+def _stray(images: FeatureSet, firsts: NDArray[np.intp], geometry: Geometry) -> NDArray[np.bool_]:
+    thumbnails, layers = _tensors(images)
+    labels = [example.label or "" for example in images.examples]
+    classes = torch.from_numpy(np.unique(labels, return_inverse=True)[1])
+    dead = dead_frames(thumbnails, classes).numpy()
+
+    # One image speaks for its near-duplicates, which would otherwise vouch for each other.
+    rows = np.unique(firsts[~dead])
+    rows = rows[np.argsort(images.digests[rows])]
+    taps = torch.split(layers[rows], geometry.tap_widths, 1)
+    odd = outlying(thumbnails[rows].flatten(1), taps, classes[rows]).numpy()
+    return np.asarray(dead | np.isin(firsts, rows[odd]))
+
+
+def _tensors(images: FeatureSet) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.from_numpy(images.outputs[0]), torch.from_numpy(images.outputs[1])
+
+
+def _log_groups(before: Sequence[Example], after: Sequence[Example]) -> None:
+    pairs = zip(before, after, strict=True)
+    sizes = Counter(new.group for old, new in pairs if new.group != old.group)
+    if sizes:
+        log.info(
+            "%d of %d images are near-duplicates, in %d groups that each count once. If that is "
+            "wrong, give the groups with --group-by or a `group` column.",
+            sizes.total(),
+            len(after),
+            len(sizes),
+        )

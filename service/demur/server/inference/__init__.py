@@ -1,0 +1,1 @@
+"""Models in service: loading, queueing, decoding and batching. Nothing here knows of HTTP."""

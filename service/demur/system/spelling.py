@@ -1,0 +1,35 @@
+"""Name an option as its caller spelt it: `--max-error` in a shell, and `max_error` in Python."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_on_command_line = ContextVar("on_command_line", default=False)
+
+
+@contextmanager
+def command_line_spelling() -> Iterator[None]:
+    """Spell options as flags inside this block."""
+    token = _on_command_line.set(True)
+    try:
+        yield
+    finally:
+        _on_command_line.reset(token)
+
+
+def on_command_line() -> bool:
+    return _on_command_line.get()
+
+
+def option(keyword: str, value: object = None) -> str:
+    """Spell an option for a message, with its value if one is given. True stands for a switch."""
+    if not on_command_line():
+        return f"`{keyword}`" if value is None else f"{keyword}={value!r}"
+    flag = "--" + keyword.replace("_", "-")
+    if value is None or value is True:
+        return flag
+    if isinstance(value, dict):
+        return " ".join(f"{flag} {name}={item}" for name, item in value.items())
+    if isinstance(value, tuple | list):
+        return " ".join([flag, *map(str, value)])
+    return f"{flag} {value}"

@@ -1,0 +1,1 @@
+"""The Laplace approximation over the last layers, after Malmström et al. (2022)."""

@@ -1,0 +1,1 @@
+"""Out-of-distribution scores, and the tests that are built on them."""

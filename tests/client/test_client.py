@@ -1,0 +1,99 @@
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import demur
+from demur.bundle.store import artifacts_folder
+from demur.errors import DemurError
+
+SEVEN = artifacts_folder() / "samples/seven.png"
+
+
+def test_every_kind_of_image_gets_the_answer_that_it_gets_in_process(server, digits):
+    with Image.open(SEVEN) as picture:
+        grey = np.asarray(picture)
+    exif, sideways = Image.Exif(), Image.fromarray(np.rot90(grey))
+    exif[274] = 6
+    sideways.info["exif"] = exif.tobytes()
+    clear = Image.fromarray(np.dstack([np.full_like(grey, 255), grey]))
+    images = [
+        SEVEN,
+        str(SEVEN),
+        SEVEN.read_bytes(),
+        grey,
+        sideways,
+        clear,
+        Image.fromarray(grey).convert("CMYK"),
+    ]
+    with demur.Client(server.url, model="digits") as client:
+        for image in images:
+            assert client.predict(image, gamma=0.5)["pmf"] == digits.predict(SEVEN)["pmf"]
+        with pytest.raises(DemurError, match="not an image") as caught:
+            client.predict(b"junk")
+    assert (caught.value.code, caught.value.status) == ("not_an_image", 415)
+
+
+def test_long_runs_are_split_and_keep_their_order(server, digits, mnist):
+    images = ["missing.png", b"junk", *(e.source for e in mnist[:1100]), 3.5]
+
+    async def asynchronously():
+        async with demur.AsyncClient(server.url) as client:
+            assert (await client.predict(SEVEN))["class"] == "7"
+            assert (await client.fuse([SEVEN, SEVEN]))["views"][1]["used"]
+            return [result async for result in client.predict_many(images)]
+
+    with demur.Client(server.url) as client:
+        runs = (
+            digits.predict_many(images),
+            client.predict_many(images),
+            asyncio.run(asynchronously()),
+        )
+        local, *remote = ([getattr(r, "code", None) or r["class"] for r in run] for run in runs)
+        fused = client.fuse(images[2:5], also=["digits"])
+    assert remote == [local, local]
+    assert fused["pmf"] == pytest.approx(demur.fuse(digits, images[2:5])["pmf"], abs=1e-6)
+
+
+def test_retry_after_is_honoured_for_as_long_as_patience_lasts(monkeypatch):
+    statuses, pauses = iter([503, 429, 200, 503, 503]), []
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response(status := next(statuses))
+            self.send_header("Retry-After", "4")
+            self.end_headers()
+            reply = {"outlier": False} if status == 200 else {"error": "Busy", "code": "overloaded"}
+            self.wfile.write(json.dumps(reply).encode())
+
+    monkeypatch.setattr("time.sleep", pauses.append)
+    with HTTPServer(("127.0.0.1", 0), Busy) as busy:
+        threading.Thread(target=busy.serve_forever, daemon=True).start()
+        with demur.Client(url := f"http://127.0.0.1:{busy.server_port}") as client:
+            assert client.predict(b"x") == {"outlier": False}
+        with demur.Client(url, patience=7) as client, pytest.raises(DemurError, match="Busy"):
+            client.predict(b"x")
+        busy.shutdown()
+    assert [4 <= pause <= 5 for pause in pauses] == [True] * 3
+
+
+def test_the_client_loads_no_heavy_library():
+    code = "import sys, demur; demur.Client(); print({'torch', 'onnxruntime'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_mistakes_are_named_and_spoil_no_other_answer(server, digits):
+    with demur.Client(server.url, api_key="read from a file\n") as client:
+        huge, empty, seven = client.predict_many([bytes(2**28), (), SEVEN])
+        assert (huge.code, empty.code, seven["class"]) == ("body_too_large", "empty_body", "7")
+        for one in (SEVEN, np.zeros((28, 28, 3), np.uint8)):
+            for several in (client.predict_many, client.fuse, digits.predict_many):
+                with pytest.raises(DemurError, match="put it in a list"):
+                    list(several(one))

@@ -1,0 +1,146 @@
+import logging
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import demur
+from demur.errors import DemurError, ModelError
+from demur.predictor import Predictor
+from demur.runtime.session import Session
+from demur.uncertainty.laplace.covariance import BlockCovariance
+from tests import networks
+
+
+def export(model, mnist, folder, **options):
+    options = {"calibration": mnist[1000:2000], "precision": "int8"} | options
+    return demur.export_bundle(model, mnist[:1000], folder, **options)
+
+
+@pytest.fixture(scope="module")
+def int8(mlp_onnx, mnist, tmp_path_factory):
+    return export(mlp_onnx, mnist, tmp_path_factory.mktemp("int8"))
+
+
+@pytest.fixture
+def fragile(mlp, tmp_path):
+    """The same answers, but one unit is so loud that 8 bits leave nothing of the others."""
+    model = networks.mlp_graph(mlp)
+    w1, b1, w2, _ = (onnx.numpy_helper.to_array(t).copy() for t in model.graph.initializer)
+    loudest = b1.argmax()
+    w1[loudest] *= 1000
+    b1[loudest] *= 1000
+    w2[:, loudest] /= 1000
+    for tensor, values in zip(model.graph.initializer, (w1, b1, w2), strict=False):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    onnx.save(model, tmp_path / "fragile.onnx")
+    return tmp_path / "fragile.onnx"
+
+
+def test_int8_is_smaller_and_gives_nearly_the_same_answers(int8, mlp_bundle, mnist):
+    exact = demur.read_bundle(mlp_bundle)
+    assert len(int8.graph) < 0.4 * len(exact.graph)
+    images = [example.source for example in mnist[2000:]]
+    old, new = ([a["class"] for a in Predictor(b).predict_many(images)] for b in (exact, int8))
+    assert np.mean(np.equal(old, new)) > 0.98
+    assert (
+        abs(int8.manifest.quantisation.accuracy_loss) <= int8.manifest.quantisation.changed < 0.02
+    )
+    assert "int8" in demur.describe(int8) and "int8" not in demur.describe(exact)
+
+
+def test_weights_in_constant_nodes_are_quantised_too(mlp, int8, mnist, tmp_path):
+    model = networks.mlp_graph(mlp)
+    for tensor in model.graph.initializer:
+        model.graph.node.insert(
+            0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+        )
+    del model.graph.initializer[:]
+    onnx.save(model, tmp_path / "constants.onnx")
+    bundle = export(tmp_path / "constants.onnx", mnist, tmp_path / "bundle")
+    assert len(bundle.graph) < 1.1 * len(int8.graph)
+
+
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [
+        ("h = Relu(flat)", "no layer"),
+        ("q = QuantizeLinear(flat, step)\n h = DequantizeLinear(q, step)", "already"),
+        ("f = Cast<to = 10>(flat)\n g = MatMul(f, half)\n h = Cast<to = 1>(g)", "float16"),
+    ],
+)
+def test_a_network_that_cannot_be_quantised_is_refused(mnist, tmp_path, layers, cause):
+    model = networks.graph(
+        f"""(float[N, 1, 28, 28] x) => (float[N, 10] y) {{
+            flat = Flatten(x)
+            {layers}
+            y = MatMul(h, w)
+        }}""",
+        w=np.random.default_rng(0).random((784, 10), np.float32),
+        half=np.eye(784, dtype=np.float16),
+        step=np.float32(0.01),
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(ModelError, match=f"cannot be quantised .*{cause}"):
+        export(tmp_path / "model.onnx", mnist, tmp_path / "bundle", new_head=True)
+
+
+def test_an_answer_does_not_depend_on_its_batch(int8, mnist, fashion):
+    predictor, image = Predictor(int8), mnist[2000].source
+    together, *_ = predictor.predict_many([image, *(example.source for example in fashion[:20])])
+    assert predictor.predict(image)["pmf"] == pytest.approx(together["pmf"], abs=1e-5)
+
+
+def test_the_covariance_comes_from_the_quantised_graph(int8, mlp_bundle, mnist):
+    pixels = np.array([example.source for example in mnist[:1000]])[..., None]
+
+    def eigenvalues(bundle):
+        features = np.pad(
+            Session(bundle.graph).run(pixels)[1][:, -32:], [(0, 0), (0, 1)], constant_values=1
+        )
+        features = torch.from_numpy(features).double()
+        probabilities = (features @ torch.from_numpy(int8.arrays["weights"]).double().T).softmax(1)
+        return BlockCovariance.from_statistics(
+            BlockCovariance.statistics(features, probabilities)
+        ).eigenvalues.numpy()
+
+    stored = pytest.approx(int8.arrays["blocks.eigenvalues"], rel=1e-6, abs=1e-6)
+    assert eigenvalues(int8) == stored and eigenvalues(demur.read_bundle(mlp_bundle)) != stored
+
+
+@pytest.mark.parametrize("way", ["labelled", "unlabelled", "new head"])
+def test_a_fall_in_accuracy_is_refused(fragile, mnist, tmp_path, way):
+    options = {
+        "labelled": {},
+        "unlabelled": {"calibration": [replace(e, label=None) for e in mnist[1000:2000]]},
+        "new head": {"new_head": True},
+    }
+    with pytest.raises(ModelError, match=r"int8 loses .* limit is 2.00%"):
+        export(fragile, mnist, tmp_path / "bundle", **options[way])
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_the_limit_can_be_raised_and_the_callers_logging_is_left_alone(
+    fragile, mnist, tmp_path, caplog
+):
+    bundle = export(fragile, mnist, tmp_path / "bundle", max_accuracy_loss=1, expect_accuracy=0)
+    assert bundle.manifest.quantisation.accuracy_loss > 0.02
+    assert not [record for record in caplog.records if record.name == "root"]
+    assert not logging.getLogger().filters
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "half"},
+        {"adf": True},
+        {"task": "regression"},
+        {"max_accuracy_loss": 2},
+        {"precision": "float32", "max_accuracy_loss": 0.1},
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(mlp_onnx, mnist, tmp_path, options):
+    with pytest.raises(DemurError, match=r"--(precision|max-accuracy-loss)"):
+        export(mlp_onnx, mnist, tmp_path / "bundle", **options)

@@ -1,0 +1,76 @@
+from dataclasses import replace
+
+import pytest
+
+import demur
+from demur.datasets.sets import open_set
+from demur.errors import DataError
+from demur.export.checks.classes import new_classes
+from demur.export.fitting.splits import Sets
+
+
+def sets_labelled(folder, *labels):
+    rows = [f"{row}.png,{label}" for row, label in enumerate(labels * 40)]
+    (folder / "set.csv").write_text("\n".join(["path,label", *rows]), "utf-8")
+    return Sets(open_set(folder / "set.csv"), None)
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (["cat", "cat", "Cat", "h\u00e9ron", "he\u0301ron"], ["cat", "h\u00e9ron"]),
+        (["0", "0.0", "10.0", "2"], ["0", "2", "10"]),
+        (["cat", "dog", "#N/A", "-", "(Foreign)"], ["cat", "dog"]),
+    ],
+)
+def test_a_new_head_has_one_class_for_each_thing_meant(tmp_path, labels, expected):
+    assert new_classes(sets_labelled(tmp_path, *labels), None).names == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"), [(["a", "A", "b"], "only in case"), (["None", "rust"], "may be a class")]
+)
+def test_doubtful_labels_are_classes_only_when_named(tmp_path, labels, cause):
+    sets = sets_labelled(tmp_path, *labels)
+    with pytest.raises(DataError, match=f"{cause}.*--labels"):
+        new_classes(sets, None)
+    classes = new_classes(sets, labels)
+    assert [labels[n] for n in classes.numbers(sets.data)] == [e.label for e in sets.data]
+
+
+def test_a_class_that_is_named_like_a_missing_value_is_learnt(tmp_path):
+    sets = sets_labelled(tmp_path, "EU", "NA")
+    assert set(new_classes(sets, ["EU", "NA"]).numbers(sets.data)) == {0, 1}
+
+
+def nested_sets(folder, tops, inner):
+    for top in tops:
+        for name in inner:
+            (folder / top / name).mkdir(parents=True)
+            for number in range(20):
+                (folder / top / name / f"{number}.png").touch()
+    return Sets(open_set(folder), None)
+
+
+def test_folders_that_hold_the_same_folders_are_classes_only_when_named(tmp_path):
+    sets = nested_sets(tmp_path, ["lernen", "probe"], ["cat", "dog"])
+    with pytest.raises(DataError, match=r"'lernen', 'probe'.*may be splits.*--labels"):
+        new_classes(sets, None)
+    assert new_classes(sets, ["lernen", "probe"]).names == ["lernen", "probe"]
+
+
+def test_class_folders_may_be_divided_by_date(tmp_path):
+    sets = nested_sets(tmp_path, ["cat", "dog"], ["2023", "2024-05-01"])
+    assert new_classes(sets, None).names == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_trained_network_names_its_outputs_once_each(mlp_onnx, mnist, tmp_path, mixed):
+    names = ["A", "Bee", "a", "bee", *"cdefgh"]
+    if mixed:
+        names = [f"{letter}x" for letter in "abcdefghij"]
+    examples = [replace(example, label=names[int(example.label)]) for example in mnist[1000:1300]]
+    if mixed:
+        examples[::9] = [replace(e, label=e.label.upper()) for e in examples[::9]]
+    bundle = demur.export_bundle(mlp_onnx, examples, tmp_path / "bundle", unseen=True)
+    assert bundle.manifest.labels == names

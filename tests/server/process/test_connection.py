@@ -1,0 +1,80 @@
+import asyncio
+import socket
+
+import pytest
+import uvicorn
+from starlette.responses import Response
+from uvicorn.server import ServerState
+
+from demur.server.process.connection import IDLE_SECONDS, Connection
+
+
+async def app(scope, receive, send):
+    if scope["path"] == "/working":
+        await receive()
+        await receive()
+    await Response(bytes(10_000_000))(scope, receive, send)
+
+
+@pytest.mark.parametrize(
+    ("sent", "closed"),
+    [
+        (b"", True),
+        (b"GET / HTT", True),
+        (b"GET /never-read HTTP/1.1\r\n\r\n" * 2, True),
+        (b"GET /working HTTP/1.1\r\n\r\n", False),
+    ],
+)
+def test_a_silent_client_is_dropped_unless_it_is_waiting_for_an_answer(sent, closed):
+    async def scenario(client, accepted):
+        config = uvicorn.Config(app, ws="none", log_config=None)
+        transport, connection = await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: Connection(config, ServerState(), {}), accepted
+        )
+        client.sendall(sent)
+        await asyncio.sleep(0.05)
+        for now in (0, IDLE_SECONDS - 1):
+            connection.close_if_idle(now)
+            assert not transport.is_closing()
+        connection.close_if_idle(IDLE_SECONDS)
+        assert transport.is_closing() == closed
+        transport.abort()
+        await asyncio.sleep(0.01)
+
+    client, accepted = socket.socketpair()
+    with client:
+        asyncio.run(scenario(client, accepted))
+
+
+@pytest.mark.parametrize(
+    ("sent", "writes"),
+    [
+        (b"GET / HTTP/1.1\r\n\r\n", [(b"200", b"hello")]),
+        (b"HEAD / HTTP/1.1\r\n\r\n", [(b"200", b"")]),
+        (b"GET / HTTP/1.1\r\nExpect: 100-continue\r\n\r\n", [(b"100", b""), (b"200", b"hello")]),
+    ],
+)
+def test_a_reply_is_one_write(sent, writes):
+    async def hello(scope, receive, send):
+        await receive()
+        await Response("hello")(scope, receive, send)
+
+    async def scenario(client, accepted):
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: Connection(
+                uvicorn.Config(hello, ws="none", log_config=None), ServerState(), {}
+            ),
+            accepted,
+        )
+        written = []
+        transport.write = written.append
+        client.sendall(sent)
+        await asyncio.sleep(0.05)
+        transport.abort()
+        await asyncio.sleep(0.01)
+        return written
+
+    client, accepted = socket.socketpair()
+    with client:
+        written = asyncio.run(scenario(client, accepted))
+    assert [(data[9:12], data.partition(b"\r\n\r\n")[2]) for data in written] == writes

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+
+import demur
+from benchmarks import fusion
+from demur.bundle.store import artifacts_folder
+from demur.classifier import activations
+from demur.errors import DemurError
+from demur.fusion import _Seen
+from demur.uncertainty.laplace.covariance import with_bias
+from demur.uncertainty.laplace.fusion import as_covariance, pooled
+
+SEVEN, AMBIGUOUS, BOOT = (
+    artifacts_folder() / f"samples/{name}.png" for name in ("seven", "ambiguous", "boot")
+)
+
+
+def test_a_repeated_frame_or_model_adds_no_confidence(digits):
+    alone = digits.predict(AMBIGUOUS)["pmf"]
+    assert demur.fuse(digits, [AMBIGUOUS] * 5)["pmf"] == pytest.approx(alone, abs=1e-5)
+    assert demur.fuse([digits, demur.load()], [AMBIGUOUS])["pmf"] == pytest.approx(alone, abs=1e-5)
+    assert (
+        demur.fuse(digits, [SEVEN, SEVEN, AMBIGUOUS])["pmf"]
+        == demur.fuse(digits, [SEVEN, AMBIGUOUS])["pmf"]
+    )
+
+
+def test_unfamiliar_views_are_left_out_and_reported(digits, fashion):
+    answer = demur.fuse(digits, [BOOT, SEVEN])
+    assert answer["pmf"] == pytest.approx(digits.predict(SEVEN)["pmf"], abs=1e-5)
+    assert ([view["used"] for view in answer["views"]], answer["decision"]) == ([False, True], "7")
+    for views in ([BOOT, SEVEN, fashion[1].source], [BOOT]):
+        assert "unfamiliar" in demur.fuse(digits, views)["reasons"]
+
+
+def test_the_covariance_holds_the_terms_between_views(digits, mnist):
+    seen = _Seen(digits, [e.source[..., None] for e in mnist[:3]])
+    sampling = digits.manifest.sampling
+    features = with_bias(activations(seen._outputs, digits.head.weights).features).double()
+    (curvature,) = digits.head.posterior.last.statistics_so_far()
+    posterior = (curvature.double() + sampling.prior_precision * torch.eye(65)).inverse()
+    shares = torch.tensor(seen.verdicts.pmf.max(1) * seen.used)
+    expected = torch.einsum("i,ia,mab,jb,j->m", shares, features, posterior, features, shares)
+    expected *= sampling.scale / sampling.temperature**2 / shares.sum() ** 2
+    assert seen.gaussian()[1][0].square().numpy() == pytest.approx(expected.numpy(), rel=0.01)
+
+
+def test_classifiers_are_pooled_as_independent():
+    mean, std, root = torch.randn(1, 3), torch.rand(1, 3), torch.randn(1, 3, 3)
+    found, joint = pooled([(mean, std), (-mean, root)])
+    assert not found.any()
+    assert torch.allclose(
+        as_covariance(joint), (std.diag_embed() ** 2 + root @ root.mT) / 4, atol=1e-5
+    )
+
+
+def test_five_views_beat_one(digits, mnist):
+    scores = fusion.scores(digits, mnist[:200])
+    assert np.less(scores["fusion"], scores["one view"]).all()
+
+
+def test_what_cannot_be_fused(digits):
+    other = demur.load()
+    other.manifest = other.manifest.model_copy(update={"labels": list("abcdefghij")})
+    for models, views, options, cause in [
+        ([digits, other], [SEVEN], {}, "same labels"),
+        (digits, [], {}, "at least one"),
+        (digits, [SEVEN] * 33, {}, "At most 32"),
+        (digits, [SEVEN], {"method": "votes"}, "no option but gamma"),
+    ]:
+        with pytest.raises(DemurError, match=cause):
+            demur.fuse(models, views, **options)
