@@ -1,6 +1,5 @@
 """Where the benchmarks find their images, and the digit networks that they measure."""
 
-import io
 import itertools
 import os
 import sys
@@ -12,6 +11,7 @@ import torch
 from PIL import Image
 
 import demur
+from benchmarks.files import encoded
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
 from demur.export.backbone.splitting import SplitNetwork, split_network
@@ -69,8 +69,7 @@ def photo_sets() -> dict[str, list[Example]]:
 
 
 def png(example: Example) -> bytes:
-    Image.fromarray(example.source).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+    return encoded(Image.fromarray(example.source))
 
 
 @cache

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from PIL import Image, ImageOps
 
-from benchmarks import datasets, guarantees, simulation
+from benchmarks import datasets, guarantees
 from benchmarks.trials import Memory, Trial, folds
 from demur.datasets.example import Example
 from demur.evaluation import metrics
@@ -20,6 +20,7 @@ from demur.export.fitting.splits import Sets
 from demur.export.sources.opening import open_model
 from demur.images.augmentation import as_jpeg, toned
 from demur.summary import table
+from examples import simulation
 
 RATE = 0.01
 HARMLESS = {

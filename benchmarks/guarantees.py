@@ -8,10 +8,9 @@ import httpx
 import numpy as np
 import onnx
 import torch
-from benchmarks.load import serving
 
 from benchmarks import datasets
-from benchmarks.simulation import RUNS, error_bounds
+from benchmarks.servers import serving
 from benchmarks.trials import CPU, Trial
 from demur.bundle.serialisation import from_arrays
 from demur.classifier import activations
@@ -19,6 +18,7 @@ from demur.graph.editing import cut
 from demur.runtime.session import Session
 from demur.summary import percent, table
 from demur.uncertainty.ood.score import OODScore
+from examples.simulation import RUNS, error_bounds
 
 
 def show_error_bounds() -> None:

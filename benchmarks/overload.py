@@ -15,10 +15,10 @@ import uvloop
 from PIL import ExifTags, Image
 
 from benchmarks.datasets import data_folder, flowers_bundle, mnist_test, png
+from benchmarks.files import encoded, png_claiming
 from benchmarks.servers import Running, serving
 from benchmarks.traffic import HEALTH, Client, chunked, form, post, raw, wrk
 from demur.datasets.folders import image_files
-from tests.files import encoded, png_claiming
 
 SECONDS = 10
 

@@ -18,10 +18,10 @@ import uvloop
 from PIL import Image
 
 import demur
+from benchmarks.files import encoded, png_claiming
 from benchmarks.servers import Running, serving
 from benchmarks.traffic import Client, chunked, form, post
 from demur.datasets.sets import open_set
-from tests.files import encoded, png_claiming
 
 CONNECTIONS = 64
 WARM_UP_SHARE = 0.1

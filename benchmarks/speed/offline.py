@@ -16,6 +16,7 @@ import torch
 
 import demur
 from benchmarks.datasets import data_folder, mnist_test, mnist_training_and_calibration
+from benchmarks.files import write_folder
 from benchmarks.servers import serving
 from benchmarks.speed import images, networks, rivals
 from benchmarks.speed.contenders import prepared
@@ -29,7 +30,6 @@ from demur.runtime.features import FeatureExtractor
 from demur.runtime.session import Session
 from demur.summary import table
 from examples import mnist
-from tests.files import write_folder
 
 Ways = dict[str, Callable[[], object]]
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import simulation
 from demur.errors import DataError
 from demur.uncertainty.ood.score import p_values
 from demur.uncertainty.risk_control import (
@@ -13,6 +12,7 @@ from demur.uncertainty.risk_control import (
     safe_for_misses,
     upper_bound,
 )
+from examples import simulation
 
 
 def test_p_values_count_the_image_and_its_ties():

@@ -3,7 +3,6 @@ import pytest
 import torch
 
 import demur
-from benchmarks import datasets
 from demur.bundle.serialisation import covariance_kinds, from_arrays
 from demur.classifier import activations
 from demur.datasets.sets import open_set
@@ -12,7 +11,7 @@ from demur.export.pipeline import export_bundle
 from demur.runtime.features import FeatureExtractor
 from demur.runtime.session import Session
 from demur.uncertainty.laplace.covariance import with_bias
-from examples.mnist import TRAINING_FILE
+from examples.mnist import TEST_FILE, TRAINING_FILE
 
 
 def statistics(bundle):
@@ -54,7 +53,8 @@ def test_updating_equals_fitting_on_everything(options, mlp_onnx, mnist, tmp_pat
 
 
 def test_the_second_half_of_mnist_by_update_and_by_eq_18(large_data, mlp_onnx, tmp_path):
-    training, held_out = open_set(large_data / "mnist" / TRAINING_FILE), datasets.mnist_test()[:500]
+    training = open_set(large_data / "mnist" / TRAINING_FILE)
+    held_out = open_set(large_data / "mnist" / TEST_FILE)[:500]
     half, updated, whole = halves_and_whole(mlp_onnx, training, held_out, tmp_path)
     recursive, by_update, expected = (
         (statistics(bundle)[0] + torch.eye(33)).inverse() for bundle in (half, updated, whole)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import datasets
 from demur.bundle.store import artifacts_folder
 from demur.datasets.folders import image_files
 from demur.datasets.sets import open_set
 from demur.schema import Options
+from examples.mnist import TEST_FILE
 from tests.files import encoded, lossless_forms
 from tests.serving import Server
 
@@ -273,9 +273,19 @@ def test_the_mnist_test_set(server, large_data):
     assert flagged.mean() <= 0.06
 
 
-@pytest.mark.parametrize("name", ["Fashion", "notMNIST", "noise", "inverted", "blank"])
+def foreign_images(name, data):
+    if name == "noise":
+        return np.random.default_rng(0).integers(0, 256, (2000, 28, 28), np.uint8)
+    if name == "blank":
+        return [np.full((28, 28), level, np.uint8) for level in range(256)]
+    if name == "inverted":
+        return [255 - example.source for example in open_set(data / "mnist" / TEST_FILE)[::5]]
+    return [example.source for example in open_set(data / name / TEST_FILE)]
+
+
+@pytest.mark.parametrize("name", ["fashion", "notmnist", "noise", "inverted", "blank"])
 def test_foreign_sets_are_unfamiliar(server, large_data, name):
-    files = list(map(datasets.png, datasets.foreign_to_digits()[name]))
+    files = [encoded(image) for image in foreign_images(name, large_data)]
     parts = (files[start : start + 1000] for start in range(0, len(files), 1000))
     answers = [answer for part in parts for answer in post_batch(server, part)]
     assert np.mean(["unfamiliar" in answer["reasons"] for answer in answers]) >= 0.99

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import demur
-from benchmarks import fusion
 from demur.bundle.store import artifacts_folder
 from demur.classifier import activations
 from demur.errors import DemurError
@@ -55,9 +55,25 @@ def test_classifiers_are_pooled_as_independent():
     )
 
 
+def turned_and_shifted(image, random):
+    turn = random.uniform(-20, 20)
+    shift = random.integers(-3, 4, 2).tolist()
+    return Image.fromarray(image).rotate(turn, Image.BILINEAR, translate=shift)
+
+
+def error_and_nll(answers, examples):
+    pmfs = np.array([answer["pmf"] for answer in answers])
+    truth = [int(example.label) for example in examples]
+    return np.mean(pmfs.argmax(1) != truth), -np.log(pmfs[range(len(pmfs)), truth]).mean()
+
+
 def test_five_views_beat_one(digits, mnist):
-    scores = fusion.scores(digits, mnist[:200])
-    assert np.less(scores["fusion"], scores["one view"]).all()
+    random = np.random.default_rng(0)
+    examples = mnist[:200]
+    views = [[turned_and_shifted(e.source, random) for _ in range(5)] for e in examples]
+    alone = [digits.predict(five[0]) for five in views]
+    fused = [demur.fuse(digits, five) for five in views]
+    assert np.less(error_and_nll(fused, examples), error_and_nll(alone, examples)).all()
 
 
 def test_what_cannot_be_fused(digits):

@@ -1,4 +1,4 @@
-"""Repeat a calibration many times, where the truth is known."""
+"""Check the stated rates by repeating a calibration many times, where the truth is known."""
 
 import numpy as np
 
