@@ -10,21 +10,24 @@ from pathlib import Path
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """A hidden file to write, which takes the place of `path` if the block ends without an error.
+    """Yield a hidden file to write, which replaces `path` if the block ends without an error.
 
     Raises:
         OSError: The file could not be written. Whatever was at `path` is as it was.
     """
-    # A link keeps pointing at the file, and a name of the greatest length still fits.
-    path = Path(os.path.realpath(path))
-    temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
+    # Replacing a link's target, and not the link, keeps the link pointing at the file.
+    target = Path(os.path.realpath(path))
+    # The name is not built on the target's, which may already have the greatest length allowed.
+    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        if path.exists():  # A file that was made private stays so.
+        if target.exists():
+            # A file that was made private stays so.
+            permissions = stat.S_IMODE(target.stat().st_mode)
             temporary.touch(0o600)
-            temporary.chmod(stat.S_IMODE(path.stat().st_mode))
+            temporary.chmod(permissions)
         yield temporary
         with temporary.open("rb") as file:
             os.fsync(file.fileno())  # Some file systems tell of a full disk only now.
-        temporary.replace(path)
+        temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)

@@ -18,13 +18,25 @@ def command_line_spelling() -> Iterator[None]:
 
 
 def on_command_line() -> bool:
+    """Return whether options are being spelt as flags."""
     return _on_command_line.get()
 
 
 def option(keyword: str, value: object = None) -> str:
-    """Spell an option for a message, with its value if one is given. True stands for a switch."""
-    if not on_command_line():
-        return f"`{keyword}`" if value is None else f"{keyword}={value!r}"
+    """Spell an option for a message.
+
+    Args:
+        keyword: The option's name in Python, such as "max_error".
+        value: A value to show with it, if any. True stands for a switch.
+    """
+    if on_command_line():
+        return _as_flag(keyword, value)
+    if value is None:
+        return f"`{keyword}`"
+    return f"{keyword}={value!r}"
+
+
+def _as_flag(keyword: str, value: object) -> str:
     flag = "--" + keyword.replace("_", "-")
     if value is None or value is True:
         return flag

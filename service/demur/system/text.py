@@ -1,31 +1,50 @@
-"""Users' text, on its way in and out."""
+"""Read users' text files, and make users' text safe to write out."""
 
 from pathlib import Path
 
 from demur.errors import DataError
 
+_FORMULA_PREFIXES = ("=", "+", "-", "@")
+
 
 def read_text(path: Path) -> str:
+    """Return the text of a UTF-8 file, without its byte order mark if it has one.
+
+    Raises:
+        DataError: The file cannot be read, or is not UTF-8.
+    """
     try:
         return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text: save it as UTF-8 (or CSV UTF-8).") from None
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text: save it as UTF-8 (or CSV UTF-8).") from error
     except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_lines(path: Path) -> list[str]:
-    """Without blank ones, or spaces at their ends."""
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    """Return the lines of a text file that are not blank, without the spaces at their ends."""
+    lines = [line.strip() for line in read_text(path).splitlines()]
+    return [line for line in lines if line]
 
 
 def printable(line: str) -> str:
-    """File names and labels must not steer the terminal, or forge a line in a log."""
+    """Escape the characters that cannot be printed.
+
+    File names and labels must not steer the terminal, or forge a line in a log.
+    """
     if line.isprintable():
         return line
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+    return "".join(map(_escape_unprintable, line))
+
+
+def _escape_unprintable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode("ascii")
 
 
 def spreadsheet_safe(cell: str) -> str:
-    """An apostrophe keeps text from being run as a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+    if cell.lstrip().startswith(_FORMULA_PREFIXES):
+        return f"'{cell}"
+    return cell
