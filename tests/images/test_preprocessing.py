@@ -6,6 +6,7 @@ from PIL import Image
 
 from demur.errors import DemurError
 from demur.images.preprocessing import Preprocessing
+from demur.system.spelling import command_line_spelling
 from tests.files import encoded
 
 
@@ -36,16 +37,20 @@ def test_any_shape_fits(fit, source):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "keyword"),
     [
-        {"std": (0.0,)},
-        {"mean": (0.5, 0.5)},
-        {"fit": "crop", "resize": 4},
-        {"fit": "pad", "resize": 9},
+        ({"std": (0.0,)}, "std"),
+        ({"std": (float("nan"),)}, "std"),
+        ({"mean": (0.5, 0.5)}, "mean"),
+        ({"fit": "crop", "resize": 4}, "resize"),
+        ({"fit": "pad", "resize": 9}, "resize"),
+        ({"colour": "cmyk"}, "colour"),
     ],
 )
-def test_impossible_settings_are_refused(fields):
-    with pytest.raises(DemurError, match="--"):
+def test_impossible_settings_are_refused_in_the_callers_spelling(fields, keyword):
+    with pytest.raises(DemurError, match=f"`{keyword}`"):
+        Preprocessing(8, 8, **fields)
+    with command_line_spelling(), pytest.raises(DemurError, match=f"--{keyword}"):
         Preprocessing(8, 8, **fields)
 
 

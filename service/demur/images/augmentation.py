@@ -1,4 +1,4 @@
-"""What clients do to images without meaning anything by it."""
+"""The harmless changes that clients make to images: resizing, exposure and JPEG compression."""
 
 import io
 from random import Random
@@ -7,26 +7,47 @@ from PIL import Image
 
 
 def altered(picture: Image.Image, side: int, random: Random) -> Image.Image:
-    """A copy that a person would call the same picture. `side` is the network's input size."""
-    if min(picture.size) > side and random.random() < 0.5:
-        zoom = min(1, random.uniform(0.8, 1.2) * side / min(picture.size))
-        size = round(picture.width * zoom), round(picture.height * zoom)
-        picture = picture.resize(size, Image.Resampling.BICUBIC)
-    change, sign = random.uniform(0.07, 0.14), random.choice((-1, 1))
-    match random.randrange(4):
-        case 0:
-            return as_jpeg(picture, random.randint(60, 90))
-        case 1:
-            return toned(picture, gain=1 + sign * change)
-        case 2:
+    """Return a randomly changed copy that a person would call the same picture.
+
+    Args:
+        picture: The picture to copy.
+        side: The network's input size. Half of the larger pictures are shrunk to about this.
+        random: The source of every choice.
+    """
+    shorter_side = min(picture.size)
+    if shorter_side > side and random.random() < 0.5:
+        zoom = min(1, random.uniform(0.8, 1.2) * side / shorter_side)
+        width = round(picture.width * zoom)
+        height = round(picture.height * zoom)
+        picture = picture.resize((width, height), Image.Resampling.BICUBIC)
+
+    change = random.uniform(0.07, 0.14)
+    sign = random.choice((-1, 1))
+    gain = 1 + sign * change
+    match random.choice(("compression", "exposure", "haze", "all")):
+        case "compression":
+            return as_jpeg(picture, quality=random.randint(60, 90))
+        case "exposure":
+            return toned(picture, gain=gain)
+        case "haze":
             return toned(picture, gain=1 - change, black=255 * change)
-    return as_jpeg(toned(picture, 1 + sign * change, random.uniform(-25, 25)), quality=80)
+        case _:
+            picture = toned(picture, gain=gain, black=random.uniform(-25, 25))
+            return as_jpeg(picture, quality=80)
 
 
 def toned(picture: Image.Image, gain: float = 1, black: float = 0) -> Image.Image:
-    return picture.point(lambda level: min(255, max(0, round(level * gain + black))))
+    """Return a copy in which each level is multiplied by `gain` and raised by `black`."""
+
+    def new_level(level: int) -> int:
+        unclipped = round(level * gain + black)
+        return min(255, max(0, unclipped))
+
+    return picture.point(new_level)
 
 
 def as_jpeg(picture: Image.Image, quality: int) -> Image.Image:
-    picture.save(file := io.BytesIO(), "JPEG", quality=quality)
+    """Return the picture as it is after being saved as a JPEG."""
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=quality)
     return Image.open(file)

@@ -1,6 +1,7 @@
-"""The bytes of an image file to its stored pixels, within the stated limits."""
+"""Decode the bytes of an image file to its stored pixels, within the stated limits."""
 
 import io
+import traceback
 
 import pillow_heif
 from PIL import Image, ImageFile, UnidentifiedImageError
@@ -9,13 +10,13 @@ from PIL.TiffImagePlugin import TiffImageFile
 from demur.errors import DemurError, TooLargeError, UnprocessableError, UnsupportedImageError
 from demur.images.formats import jpeg, png, tiff
 from demur.images.formats.truncation import refusing_truncated_images
-from demur.images.reduction import Extent, drafted
+from demur.images.reduction import Extent, reduce_jpeg
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535
 
 # The most that decoding and `as_seen` hold at once, for the costliest kind of file in each format.
-_BYTES_A_PIXEL = {
+_BYTES_PER_PIXEL = {
     "PNG": 10,
     "JPEG": 12,
     "WEBP": 17,
@@ -25,95 +26,137 @@ _BYTES_A_PIXEL = {
     "BMP": 10,
     "GIF": 11,
 }
-FORMATS = tuple(_BYTES_A_PIXEL)
+FORMATS = tuple(_BYTES_PER_PIXEL)
 
 pillow_heif.register_heif_opener()
 
 
 def format_of(data: bytes) -> str | None:
-    """The supported format that the first bytes announce."""
+    """Return the supported format that a file's first bytes announce, if there is one."""
     Image.init()
-    return next((f for f in FORMATS if (test := Image.OPEN[f][1]) and test(data[:16])), None)
+    prefix = data[:16]
+    for name in FORMATS:
+        _, accepts = Image.OPEN[name]
+        if accepts is not None and accepts(prefix):
+            return name
+    return None
 
 
 class Encoded:
-    """An image file with only its header read, so that an oversized one costs nothing."""
+    """An image file with only its header read, so that an oversized one costs nothing.
+
+    Attributes:
+        pixels: How many pixels the image has at its full size.
+
+    Raises:
+        DemurError: The file is empty, is not an image, has a damaged header, or is too large.
+    """
 
     def __init__(self, data: bytes) -> None:
         if not data:
             raise DemurError("The image is empty: send the bytes of an image file.", "empty_image")
         self._data = data
         try:
-            self._header = _opened(data)
-        except UnprocessableError as error:
-            self._header = self._without_metadata(error)._header
+            self._header = _read_header(data)
+        except UnprocessableError:
+            stripped = png.without_metadata(data)
+            if stripped is None:
+                raise
+            self._header = _read_header(stripped)
         self.pixels = self._header.width * self._header.height
+        # An MPO file is a JPEG with further pictures after it.
         self._format = "JPEG" if self._header.format == "MPO" else str(self._header.format)
 
     @property
     def memory(self) -> int:
-        """The bytes that it takes to make a network's input of this."""
-        return self.pixels * _BYTES_A_PIXEL[self._format]
+        """The bytes of memory that it takes to make a network's input of this image."""
+        return self.pixels * _BYTES_PER_PIXEL[self._format]
 
     def reduce(self, shorter_side: int) -> Extent | None:
-        """Have a large JPEG decoded with no more detail than resizing to `shorter_side` needs."""
-        return drafted(self._header, shorter_side) if self._format == "JPEG" else None
+        """Have a large JPEG decoded with no more detail than resizing to `shorter_side` needs.
+
+        Returns:
+            Where the picture will lie among the decoded pixels, or None if nothing changes.
+        """
+        if self._format != "JPEG":
+            return None
+        return reduce_jpeg(self._header, shorter_side)
 
     @refusing_truncated_images()
     def decoded(self) -> Image.Image:
-        """The first frame. It is handed over, so that it can be freed early: call this once."""
+        """Decode and return the first frame.
+
+        Call this only once: the image is handed over, so that the caller can free it early.
+
+        Raises:
+            UnprocessableError: The file is damaged or cut off.
+        """
         image = self._header
         del self._header
         try:
-            if self._format == "JPEG":
-                jpeg.load(image, self._data)
-            elif self._format == "PNG":
-                png.load(image, self._data)
-            else:
-                image.load()
+            self._load(image)
         except Exception as error:  # Pillow's decoders raise many types on bad data.
-            fault = damaged(error)
+            # The half-decoded image must outlive neither this error nor the start of another try.
+            del image
+            traceback.clear_frames(error.__traceback__)
+            stripped = png.without_metadata(self._data)
+            if stripped is None:
+                raise damaged(error) from error
         else:
             return image
-        del image
-        return self._without_metadata(fault).decoded()
+        return Encoded(stripped).decoded()
 
-    def _without_metadata(self, error: DemurError) -> "Encoded":
-        """Pillow refuses a PNG for a long or corrupt comment, which viewers pass over."""
-        essentials = png.essentials(self._data)
-        if len(essentials) == len(self._data):
-            raise error
-        return Encoded(essentials)
+    def _load(self, image: ImageFile.ImageFile) -> None:
+        if self._format == "JPEG":
+            jpeg.load(image, self._data)
+        elif self._format == "PNG":
+            png.load(image, self._data)
+        else:
+            image.load()
+
+
+def damaged(cause: object) -> UnprocessableError:
+    """Return the error for an image that `cause` kept from being decoded."""
+    return UnprocessableError(
+        f"The image is damaged or cut off ({cause}): send the whole file.", "damaged_image"
+    )
 
 
 @refusing_truncated_images()
-def _opened(data: bytes) -> ImageFile.ImageFile:
+def _read_header(data: bytes) -> ImageFile.ImageFile:
+    """Open a file without decoding its pixels, and check its size."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if isinstance(image, TiffImageFile):
             tiff.prepare(image)
     except DemurError:
         raise
-    except UnidentifiedImageError:
-        if name := format_of(data):
-            raise UnprocessableError(
-                f"The file is damaged, cut off, or a rare kind of {name}: send all of it, or save "
-                "it again with 8 bits a channel.",
-                "damaged_image",
-            ) from None
-        raise UnsupportedImageError(
-            f"These bytes are not an image in a supported format ({', '.join(FORMATS)}); "
-            f"they begin with {data[:24]!r}. With curl, use --data-binary @FILE or -F file=@FILE. "
-            "Base64 goes in JSON.",
-            "not_an_image",
-        ) from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise _too_many_pixels() from None
+    except UnidentifiedImageError as error:
+        raise _unidentified(data) from error
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise _too_many_pixels() from error
     except Exception as error:
-        raise damaged(error) from None
+        raise damaged(error) from error
     if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
         raise _too_many_pixels()
     return image
+
+
+def _unidentified(data: bytes) -> DemurError:
+    """Return the error for bytes that Pillow could not open in any of the formats."""
+    announced = format_of(data)
+    if announced is not None:
+        return UnprocessableError(
+            f"The file is damaged, cut off, or a rare kind of {announced}: send all of it, or save "
+            "it again with 8 bits a channel.",
+            "damaged_image",
+        )
+    return UnsupportedImageError(
+        f"These bytes are not an image in a supported format ({', '.join(FORMATS)}); "
+        f"they begin with {data[:24]!r}. With curl, use --data-binary @FILE or -F file=@FILE. "
+        "Base64 goes in JSON.",
+        "not_an_image",
+    )
 
 
 def _too_many_pixels() -> TooLargeError:
@@ -121,10 +164,4 @@ def _too_many_pixels() -> TooLargeError:
         f"The image has more than {MAX_PIXELS:,} pixels, or a side over {MAX_SIDE:,}: "
         "shrink it first.",
         "too_many_pixels",
-    )
-
-
-def damaged(cause: object) -> UnprocessableError:
-    return UnprocessableError(
-        f"The image is damaged or cut off ({cause}): send the whole file.", "damaged_image"
     )

@@ -2,22 +2,39 @@
 
 from typing import NamedTuple
 
-from PIL import Image, ImageFile
+from PIL import ImageFile
+from PIL.Image import Transpose
 
 from demur.images.appearance import orientation
 
-_FEWEST_PIXELS = 2_100_000
+_MAX_UNREDUCED_PIXELS = 2_100_000
 """Smaller photos decode quickly enough as they are."""
-_MARGIN = 3
+_OVERSAMPLING = 3
 """How many decoded pixels there are at least, along each side, for one that the network gets."""
 
-_T = Image.Transpose
-_SIDEWAYS = (_T.TRANSPOSE, _T.TRANSVERSE, _T.ROTATE_90, _T.ROTATE_270)
-# The turns that bring the stored picture's right or bottom edge to the left, and to the top.
-_ENDS_LEFT = (_T.FLIP_LEFT_RIGHT, _T.ROTATE_180, _T.TRANSVERSE, _T.ROTATE_270)
-_ENDS_ON_TOP = (_T.FLIP_TOP_BOTTOM, _T.ROTATE_180, _T.TRANSVERSE, _T.ROTATE_90)
+_SWAPS_SIDES = (
+    Transpose.TRANSPOSE,
+    Transpose.TRANSVERSE,
+    Transpose.ROTATE_90,
+    Transpose.ROTATE_270,
+)
+# The transpositions that bring the stored picture's right or bottom edge to the left.
+_ENDS_ON_LEFT = (
+    Transpose.FLIP_LEFT_RIGHT,
+    Transpose.ROTATE_180,
+    Transpose.TRANSVERSE,
+    Transpose.ROTATE_270,
+)
+# Those that bring one of these edges to the top.
+_ENDS_ON_TOP = (
+    Transpose.FLIP_TOP_BOTTOM,
+    Transpose.ROTATE_180,
+    Transpose.TRANSVERSE,
+    Transpose.ROTATE_90,
+)
 
 Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, as Pillow takes them."""
 
 
 class Extent(NamedTuple):
@@ -26,24 +43,48 @@ class Extent(NamedTuple):
     width: int
     height: int
     factor: int = 1
+    """How many pixels of the full picture one decoded pixel spans, along each side."""
     left: float = 0
     top: float = 0
 
-    def decoded(self, left: float, top: float, right: float, bottom: float) -> Box:
-        """A box of the full picture, in decoded pixels."""
-        _, _, factor, x, y = self
-        return x + left / factor, y + top / factor, x + right / factor, y + bottom / factor
+    def decoded_box(self, left: float, top: float, right: float, bottom: float) -> Box:
+        """Convert a box of the full picture to decoded pixels."""
+        return (
+            self.left + left / self.factor,
+            self.top + top / self.factor,
+            self.left + right / self.factor,
+            self.top + bottom / self.factor,
+        )
 
 
-def drafted(jpeg: ImageFile.ImageFile, shorter_side: int) -> Extent | None:
-    """The decoder rounds sizes up, so its last row and column may lie partly off the picture."""
-    (width, height), side = jpeg.size, _MARGIN * shorter_side
-    if width * height <= _FEWEST_PIXELS or not (draft := jpeg.draft(None, (side, side))):
+def reduce_jpeg(jpeg: ImageFile.ImageFile, shorter_side: int) -> Extent | None:
+    """Set a large JPEG to be decoded with no more detail than resizing to `shorter_side` needs.
+
+    Returns:
+        Where the picture will lie among the decoded pixels, or None if nothing changes.
+    """
+    full_width, full_height = jpeg.size
+    if full_width * full_height <= _MAX_UNREDUCED_PIXELS:
         return None
-    _, _, right, bottom = draft[1]
-    factor, turn = round(width / right), orientation(jpeg)
-    spare = jpeg.width - right, jpeg.height - bottom
-    if turn in _SIDEWAYS:
-        width, height, spare = height, width, spare[::-1]
-    left, top = spare[0] * (turn in _ENDS_LEFT), spare[1] * (turn in _ENDS_ON_TOP)
-    return Extent(width, height, factor, left, top)
+    least_side = _OVERSAMPLING * shorter_side
+    draft = jpeg.draft(None, (least_side, least_side))
+    if draft is None:
+        return None
+
+    _, (_, _, right, bottom) = draft
+    factor = round(full_width / right)
+    # The decoder rounds sizes up, so its last column and row may lie partly off the picture.
+    column_overhang = jpeg.width - right
+    row_overhang = jpeg.height - bottom
+
+    transpose = orientation(jpeg)
+    if transpose in _SWAPS_SIDES:
+        extent = Extent(full_height, full_width, factor, left=row_overhang, top=column_overhang)
+    else:
+        extent = Extent(full_width, full_height, factor, left=column_overhang, top=row_overhang)
+    # An overhang shifts the picture only if it comes before it, once the picture is upright.
+    if transpose not in _ENDS_ON_LEFT:
+        extent = extent._replace(left=0)
+    if transpose not in _ENDS_ON_TOP:
+        extent = extent._replace(top=0)
+    return extent

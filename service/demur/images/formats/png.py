@@ -1,4 +1,4 @@
-"""Where Pillow reads a PNG otherwise than a viewer does."""
+"""Read a PNG as a viewer does, where Pillow does not."""
 
 import struct
 import zlib
@@ -7,43 +7,72 @@ from collections.abc import Iterator
 from PIL import ImageFile
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_PICTURE = frozenset({b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"})
-_APPEARANCE = frozenset({b"iCCP", b"eXIf"})
+_PICTURE_CHUNKS = frozenset({b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"})
+_APPEARANCE_CHUNKS = frozenset({b"iCCP", b"eXIf"})
+_CHUNK_HEADER = struct.Struct(">I4s")  # The length of the chunk's data, and its type.
+_LENGTH_BYTES = 4
+_CHECKSUM_BYTES = 4
 _GREY_STEPS = {"L;2": 85, "L;4": 17}
+"""What one level of a 2-bit or a 4-bit grey is worth in 8 bits."""
+_TRAILING_ZEROS = bytes(64)
 
 
 def load(image: ImageFile.ImageFile, data: bytes) -> None:
-    """Pillow rescales pixels to 8 bits, but not the colour that stands for transparency."""
-    if data.endswith(bytes(64)) and b"IEND" not in data:
+    """Decode an opened PNG, whose file is `data`.
+
+    Raises:
+        ValueError: The file is incomplete.
+    """
+    if data.endswith(_TRAILING_ZEROS) and b"IEND" not in data:
         raise ValueError("it ends in zeros, as an unfinished download does")
-    packing = str(image.tile[0].args)
+    raw_mode = str(image.tile[0].args)  # Loading empties the tiles.
     image.load()
-    if isinstance(key := image.info.get("transparency"), str):  # A comment of that name.
+
+    # Pillow rescales pixels to 8 bits, but not the colour that stands for transparency.
+    transparent = image.info.get("transparency")
+    if transparent is None:
+        return
+    if isinstance(transparent, str):  # It is a comment of that name, and not a colour.
         del image.info["transparency"]
-    elif key is not None and packing in _GREY_STEPS:
-        image.info["transparency"] = key * _GREY_STEPS[packing]
-    elif key is not None and packing == "RGB;16B":
-        image.info["transparency"] = tuple(level >> 8 for level in key)
+    elif raw_mode in _GREY_STEPS:
+        image.info["transparency"] = transparent * _GREY_STEPS[raw_mode]
+    elif raw_mode == "RGB;16B":
+        image.info["transparency"] = tuple(level >> 8 for level in transparent)
 
 
-def essentials(data: bytes) -> bytes:
-    """A PNG with only the chunks that shape the picture. Other data stays as it is."""
+def without_metadata(data: bytes) -> bytes | None:
+    """Return a PNG with only the chunks that shape the picture.
+
+    Pillow refuses a PNG for a long or corrupt comment, which viewers pass over.
+
+    Returns:
+        None if `data` is not a whole PNG, or has nothing to leave out.
+    """
     if not data.startswith(_SIGNATURE) or b"IEND" not in data:
-        return data
+        return None
     kept = bytearray(_SIGNATURE)
-    for kind, chunk in _chunks(data):
-        if kind in _PICTURE or (kind in _APPEARANCE and _is_intact(chunk)):
+    for chunk_type, chunk in _chunks(data):
+        shapes_appearance = chunk_type in _APPEARANCE_CHUNKS and _is_intact(chunk)
+        if chunk_type in _PICTURE_CHUNKS or shapes_appearance:
             kept += chunk
+    if len(kept) == len(data):
+        return None
     return bytes(kept)
 
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    start, kind = len(_SIGNATURE), b"IHDR"
-    while start + 8 <= len(data) and kind.isalpha():
-        length, kind = struct.unpack_from(">I4s", data, start)
-        yield kind, memoryview(data)[start : start + length + 12]
-        start += length + 12
+    """Yield the type and the whole of each chunk, until what follows is no chunk."""
+    start = len(_SIGNATURE)
+    while start + _CHUNK_HEADER.size <= len(data):
+        length, chunk_type = _CHUNK_HEADER.unpack_from(data, start)
+        if not chunk_type.isalpha():
+            return
+        end = start + _CHUNK_HEADER.size + length + _CHECKSUM_BYTES
+        yield chunk_type, memoryview(data)[start:end]
+        start = end
 
 
 def _is_intact(chunk: memoryview) -> bool:
-    return zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+    type_and_data = chunk[_LENGTH_BYTES:-_CHECKSUM_BYTES]
+    checksum = int.from_bytes(chunk[-_CHECKSUM_BYTES:])
+    return zlib.crc32(type_and_data) == checksum

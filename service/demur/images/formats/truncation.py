@@ -16,6 +16,8 @@ _decoding_threads: list[int] = []
 
 
 class _TrueInOtherThreads:
+    """A value that is false in the threads where demur is decoding."""
+
     def __bool__(self) -> bool:
         return threading.get_ident() not in _decoding_threads
 
