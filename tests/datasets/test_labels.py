@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from demur.datasets.example import Example
-from demur.datasets.labels import FOREIGN, UNLABELLED, Classes, class_counts, unify_spellings
+from demur.datasets.labels import FOREIGN, UNLABELLED, Classes, class_counts, usual_spellings
 from demur.errors import DataError
 
 CLASSES = Classes(
@@ -56,13 +56,17 @@ def test_spellings_may_be_mixed(names, expected):
     assert Classes(names).indices(set(expected)) == expected
 
 
-def test_spellings_are_unified_across_sets():
-    first = examples("cat", "cat", "0.0", "h\u00e9ron", "a", "B-", "US", None)
-    second = examples("Cat", "0", "he\u0301ron", "A", "B", "us")
-    unified = unify_spellings(first, second, keep=["US", "us"])
-    assert [[example.label for example in part] for part in unified] == [
-        ["cat", "cat", "0", "h\u00e9ron", "a", "B-", "US", None],
-        ["cat", "0", "h\u00e9ron", "A", "B", "us"],
+def respelt(*labels):
+    usual = usual_spellings(labels)
+    return [usual[label] for label in labels]
+
+
+def test_each_label_takes_its_commonest_spelling():
+    first = ["cat", "cat", "0.0", "h\u00e9ron", "a", "B-"]
+    second = ["Cat", "0", "he\u0301ron", "A", "B"]
+    assert respelt(*first, *second) == [
+        *["cat", "cat", "0", "h\u00e9ron", "a", "B-"],
+        *["cat", "0", "h\u00e9ron", "A", "B"],
     ]
 
 
@@ -78,15 +82,13 @@ def test_spellings_are_unified_across_sets():
     ],
 )
 def test_a_stray_spelling_is_no_class_of_its_own(usual, other):
-    [unified] = unify_spellings(examples(usual, usual, other))
-    assert {example.label for example in unified} == {usual}
+    assert set(respelt(usual, usual, other)) == {usual}
     assert Classes(["dog", usual]).indices({"dog", other}) == {"dog": 0, other: 1}
 
 
 def test_labels_that_only_look_alike_stay_apart():
     labels = ["1.1", "1.10", "1", "-1", "1e00", "C", "C+", "C-", "."]
-    [unified] = unify_spellings(examples(*labels))
-    assert [example.label for example in unified] == labels
+    assert respelt(*labels) == labels
 
 
 def test_classes_are_counted_in_one_short_line():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from demur.datasets.regression_targets import open_measured, target_of
-from demur.datasets.sets import Selection
+from demur.datasets.selection import Selection
 from demur.errors import DataError
 
 
@@ -30,7 +30,7 @@ def test_numbers_as_people_save_them(tmp_path, text, columns):
 @pytest.mark.parametrize(
     ("text", "columns", "cause"),
     [
-        ("path,angle,speed\na.png,1,2\n", [], "--target.*'angle', 'speed'"),
+        ("path,angle,speed\na.png,1,2\n", [], "`target`.*'angle', 'speed'"),
         ("path,speed\na.png,2\n", ["angle"], "does not have.*'angle'"),
         ('a.png,"1,234"\n', [], "line 1: '1,234'"),
         ("a.png;1.234\nb.png;0,5\n", [], "line 2"),

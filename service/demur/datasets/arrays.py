@@ -1,4 +1,4 @@
-"""Sets kept as arrays: IDX files and NumPy archives."""
+"""Read sets that are kept as arrays: IDX files and NumPy archives."""
 
 import gzip
 import zipfile
@@ -14,37 +14,51 @@ from demur.datasets.example import Example
 from demur.errors import DataError
 from demur.images.preprocessing import is_image_shape
 
+NPZ_ERRORS = (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error)
+"""What NumPy raises for a file that is damaged, or is no archive."""
+
+# An IDX file holds these bytes, a byte for the rank, a big-endian length for each axis, and data.
 _IDX_UNSIGNED_BYTES = b"\x00\x00\x08"
+_IDX_SHAPE_OFFSET = 4
 
 
 def read_npz(path: Path) -> list[Example]:
+    """Read an archive with the array `images`, and maybe `labels`."""
     try:
         with np.load(path, allow_pickle=False) as archive:
-            if "images" not in archive or ("labels" not in archive and len(archive) > 1):
+            labels_may_be_misnamed = "labels" not in archive and len(archive) > 1
+            if "images" not in archive or labels_may_be_misnamed:
                 raise DataError(
                     f"{path} needs an array `images`, and maybe `labels`; it has {archive.files}."
                 )
             return _examples(path, archive["images"], archive.get("labels"))
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(f"{path} is not a readable .npz archive: {error}") from None
+    except NPZ_ERRORS as error:
+        raise DataError(f"{path} is not a readable .npz archive: {error}") from error
 
 
 def read_idx(path: Path) -> list[Example]:
-    """An images file, labelled by the file beside it that MNIST's naming points to."""
-    labels = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1"))
-    labelled = labels != path and labels.exists()
-    return _examples(path, _idx_array(path), _idx_array(labels) if labelled else None)
+    """Read an IDX images file, and the labels file beside it if that is named as MNIST's is."""
+    images = _read_idx_array(path)
+    labels_name = path.name.replace("images", "labels").replace("idx3", "idx1")
+    labels_path = path.with_name(labels_name)
+    if labels_path == path or not labels_path.exists():
+        return _examples(path, images, None)
+    return _examples(path, images, _read_idx_array(labels_path))
 
 
-def _idx_array(path: Path) -> NDArray[np.uint8]:
+def _read_idx_array(path: Path) -> NDArray[np.uint8]:
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        data = path.read_bytes()
+        if path.suffix == ".gz":
+            data = gzip.decompress(data)
         if not data.startswith(_IDX_UNSIGNED_BYTES):
             raise ValueError("it does not begin as an IDX array of bytes does")
-        shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
-        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        rank = data[len(_IDX_UNSIGNED_BYTES)]
+        shape = np.frombuffer(data, ">u4", count=rank, offset=_IDX_SHAPE_OFFSET)
+        values = np.frombuffer(data, np.uint8, offset=_IDX_SHAPE_OFFSET + shape.nbytes)
+        return values.reshape(shape)
     except (OSError, ValueError, EOFError, IndexError, zlib.error) as error:
-        raise DataError(f"{path} is not a readable IDX file: {error}") from None
+        raise DataError(f"{path} is not a readable IDX file: {error}") from error
 
 
 def _examples(path: Path, images: NDArray[Any], labels: NDArray[Any] | None) -> list[Example]:
@@ -53,18 +67,19 @@ def _examples(path: Path, images: NDArray[Any], labels: NDArray[Any] | None) -> 
             f"The images in {path} must be uint8, shaped NHW or NHWC; they are {images.dtype}, "
             f"shaped {images.shape}."
         )
-    names = [""] * len(images) if labels is None else _label_names(path, labels, len(images))
-    return [
-        with_label(Example(f"{path}[{row}]", image), label)
-        for row, (image, label) in enumerate(zip(images, names, strict=True))
-    ]
+    examples = [Example(f"{path}[{row}]", image) for row, image in enumerate(images)]
+    if labels is None:
+        return examples
+    cells = _labels_as_text(path, labels, len(images))
+    return [with_label(example, cell) for example, cell in zip(examples, cells, strict=True)]
 
 
-def _label_names(path: Path, labels: NDArray[Any], count: int) -> list[str]:
+def _labels_as_text(path: Path, labels: NDArray[Any], count: int) -> list[str]:
     if labels.shape not in ((count,), (count, 1)):
         raise DataError(
             f"{path} has {count} images but labels shaped {labels.shape}: give one class an image."
         )
-    if labels.dtype.kind in "fb" and (labels == labels.round()).all():
+    is_float_or_bool = labels.dtype.kind in "fb"
+    if is_float_or_bool and (labels == labels.round()).all():
         labels = labels.astype(int)
     return [str(label) for label in labels.ravel().astype(str)]

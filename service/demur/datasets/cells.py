@@ -1,14 +1,15 @@
-"""What a cell in a column of labels means."""
+"""Interpret the cells in a column of labels."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from demur.datasets.example import Example
 from demur.datasets.labels import as_label
 from demur.errors import DataError
 
+# What people, data libraries and spreadsheets write for a missing value.
 _MISSING = frozenset(
     {"na", "n/a", "n.a.", "<na>", "nan", "null", "(null)", "\\n", "(blank)"}
     | {"-", "--", "–", "—", "?", "??", "???", "."}
@@ -16,12 +17,18 @@ _MISSING = frozenset(
 )
 _MISSING_OR_CLASS = frozenset({"none", "nil", "missing", "unlabelled", "unlabeled"})
 
+_LIST_SEPARATOR = r"[;|]"
+# These are common within names too, such as "tench, Tinca tinca".
+_WEAK_SEPARATORS = (r"[,+&/]", r"\s")
+
 
 def is_missing(cell: str) -> bool:
+    """Return whether a cell is empty, or holds a mark for a missing value, such as NA."""
     return not cell or cell.casefold() in _MISSING
 
 
 def with_label(example: Example, cell: str) -> Example:
+    """Return the example with the label that a cell gives it, if the cell gives one."""
     if is_missing(cell):
         return replace(example, missing_mark=cell or None)
     if cell.casefold() in _MISSING_OR_CLASS:
@@ -34,19 +41,15 @@ def with_label(example: Example, cell: str) -> Example:
 
 
 def refuse_several_labels(examples: Sequence[Example]) -> None:
-    """A class's name may hold any mark, so a cell is a list only if its parts occur elsewhere."""
-    labelled = {example.label: example for example in reversed(examples) if example.label}
-    listed = {label: _parts(label, r"[;|]") for label in labelled}
-    uses = Counter(part for parts in listed.values() for part in parts)
-    for label, example in labelled.items():
-        is_list = len(listed[label]) > 1 and any(uses[part] > 1 for part in listed[label])
-        is_python_list = label.startswith("[") and label.endswith("]") and "," in label
-        # These marks are common within names, such as "tench, Tinca tinca".
-        joins_labels = any(
-            len(parts) > 1 and parts <= labelled.keys()
-            for parts in (_parts(label, r"[,+&/]"), _parts(label, r"\s"))
-        )
-        if is_list or is_python_list or joins_labels:
+    """Raise a DataError if a label is really a list of labels, such as `cat;dog`."""
+    first_with_label = {example.label: example for example in reversed(examples) if example.label}
+    labels = first_with_label.keys()
+    item_counts: Counter[str] = Counter()
+    for label in labels:
+        item_counts.update(_split(label, _LIST_SEPARATOR))
+
+    for label, example in first_with_label.items():
+        if _is_list(label, item_counts) or _joins_labels(label, labels):
             raise DataError(
                 f"{example.name} has several labels, {label!r}. Multi-label data is not "
                 "supported yet: give each image one label. If this is one class, join the words "
@@ -54,5 +57,23 @@ def refuse_several_labels(examples: Sequence[Example]) -> None:
             )
 
 
-def _parts(label: str, separator: str) -> set[str]:
-    return {part.strip() for part in re.split(separator, label)} - {""}
+def _is_list(label: str, item_counts: Counter[str]) -> bool:
+    if label.startswith("[") and label.endswith("]") and "," in label:
+        return True
+    # A class's name may hold any mark, so it is a list only if an item occurs elsewhere too.
+    items = _split(label, _LIST_SEPARATOR)
+    return len(items) > 1 and any(item_counts[item] > 1 for item in items)
+
+
+def _joins_labels(label: str, labels: Set[str]) -> bool:
+    """Return whether a label consists of nothing but other labels."""
+    for separator in _WEAK_SEPARATORS:
+        items = _split(label, separator)
+        if len(items) > 1 and items <= labels:
+            return True
+    return False
+
+
+def _split(label: str, separator: str) -> set[str]:
+    items = {item.strip() for item in re.split(separator, label)}
+    return items - {""}

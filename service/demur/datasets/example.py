@@ -10,23 +10,26 @@ from demur.images.preprocessing import Pixels
 
 # Formats that the decoder refuses are listed too, so that such files are reported, not overlooked.
 IMAGE_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in (
-        *("png", "apng", "jpg", "jpeg", "jpe", "jfif", "mpo", "webp", "avif", "tif", "tiff"),
-        *("bmp", "gif", "heic", "heif", "hif", "jxl", "jp2", "ppm", "pgm"),
-    )
+    {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".tif", ".tiff"}
+    | {".bmp", ".gif", ".heic", ".heif", ".hif", ".jxl", ".jp2", ".ppm", ".pgm"}
 )
+
+Target = Path | NDArray[np.float32]
+"""The right output of a regression network, or the file that holds it."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
+    """An image, with what is known about it."""
+
     name: str
+    """What messages and reports call the image."""
     source: Path | Pixels | tuple[Path | Pixels, ...]
+    """The image's file or pixels, or a tuple of those for a network that takes two frames."""
     label: str | None = None
     group: str | None = None
     """Images of one group (a camera burst, one part) are not independent of each other."""
-    target: Path | NDArray[np.float32] | None = None
-    """For regression: the right output, or the file that holds it."""
+    target: Target | None = None
     missing_mark: str | None = None
     """What stood for no label, such as NA. It is the label after all if a class has that name."""
     doubt: str | None = None
@@ -34,6 +37,6 @@ class Example:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """Empty for an image that is held in memory."""
+        """The file of each frame. An image that is held in memory has none."""
         frames = self.source if isinstance(self.source, tuple) else (self.source,)
         return tuple(frame for frame in frames if isinstance(frame, Path))

@@ -1,148 +1,176 @@
-"""Labels that are kept in a file among a folder's images, such as metadata.csv."""
+"""Use the labels that are kept in a file among a folder's images, such as metadata.csv."""
 
 import logging
 import re
-import shlex
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from demur.datasets.example import Example
 from demur.datasets.joining import file_identity, join
-from demur.datasets.labels import same_label
-from demur.datasets.patterns import is_excluded
+from demur.datasets.label_text import same_label
+from demur.datasets.selection import Exclusions, exclude_option
 from demur.datasets.tables import TABLE_SUFFIXES, Table
 from demur.errors import DataError
 
-_SPREADSHEETS = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
-_TEXTS = (".txt", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml")
+_SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
+_TEXT_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml")
 _NOTICE = re.compile("licen[cs]e|readme|attribution|credits|sums", flags=re.IGNORECASE)
-_BYTES_SEARCHED = 2**20
+_WORD_SEPARATOR = re.compile(r"""[\s/\\,;|"'<>]+""")
+_CHARACTERS_SEARCHED = 2**20
 
 Reader = Callable[[Path], list[Example]]
+"""A function that lists the examples in a table or an archive."""
 
 log = logging.getLogger("demur")
 
 
-def label_files(folder: Path, images: Sequence[Path], exclude: Sequence[str]) -> list[Path]:
-    """The folder's spreadsheets, and its text files that name one of its images."""
-    names = {image.name for image in images}
-    stems = {image.stem for image in images}
-    candidates = [
-        file
-        for file in sorted(folder.iterdir())
-        if file.suffix.lower() in _SPREADSHEETS + _TEXTS
-        and file.stem not in stems  # Notes on a single image.
-        and not file.name.startswith((".", "~$"))
-        and not _NOTICE.search(file.stem)
-        and not is_excluded(file, folder, exclude)
-        and file.is_file()
-    ]
-    return [
-        file for file in candidates if file.suffix.lower() in _SPREADSHEETS or _names(file, names)
-    ]
+def find_label_files(folder: Path, images: Sequence[Path], exclusions: Exclusions) -> list[Path]:
+    """Return the folder's spreadsheets, and its text files that name one of its images."""
+    image_stems = {image.stem for image in images}
+    label_files = []
+    for file in sorted(folder.iterdir()):
+        if not _could_hold_labels(file, image_stems):
+            continue
+        if exclusions.leaves_out(file) or not file.is_file():
+            continue
+        if file.suffix.lower() in _SPREADSHEET_SUFFIXES or _mentions_any(file, images):
+            label_files.append(file)
+    return label_files
 
 
-def labelled_by(files: Sequence[Path], examples: list[Example], read: Reader) -> list[Example]:
-    """The images of a folder without class folders, with what its one label file says of them."""
+def label_from(files: Sequence[Path], examples: list[Example], read: Reader) -> list[Example]:
+    """Return the images of a flat folder, with what its label file, if any, says of them.
+
+    Raises:
+        DataError: There are several label files, or the one that there is cannot be used.
+    """
+    if not files:
+        return examples
     if len(files) > 1:
         raise DataError(
             f"Any of {', '.join(map(str, files))} could hold the folder's labels: give the right "
-            f"one instead of the folder, or pass over the others, as with {_option(files[-1])}."
+            "one instead of the folder, or pass over the others, as with "
+            f"{exclude_option(files[-1].name)}."
         )
+
     file = files[0]
     try:
-        rows = _rows_for(file, examples, read)
+        rows = _rows_about(examples, file, read)
     except DataError as error:
         raise DataError(
             f"{file} seems to hold the folder's labels, but cannot be used. {error} To use the "
-            f"images without it, pass {_option(file)}."
+            f"images without it, pass {exclude_option(file.name)}."
         ) from error
     log.info("%s lists %d of the %d images in its folder.", file, len(rows), len(examples))
+
     # The second frame of a pair is no example of its own.
     listed = {file_identity(frame) for row in rows for frame in row.files}
-    return rows + [example for example in examples if _identity(example) not in listed]
+    unlisted = [example for example in examples if _identity(example) not in listed]
+    return rows + unlisted
 
 
-def checked_against(files: Sequence[Path], examples: list[Example], read: Reader) -> list[Example]:
-    """The images of class folders, with the groups and targets of label files that agree."""
+def annotate_from(files: Sequence[Path], examples: list[Example], read: Reader) -> list[Example]:
+    """Return the images of class folders, with the groups and targets that label files give them.
+
+    Raises:
+        DataError: A label file contradicts the class folders.
+    """
     for file in files:
         try:
-            rows = _rows_for(file, examples, read)
+            rows = _rows_about(examples, file, read)
         except DataError as error:
             log.warning("The labels are the folders' names, and %s is not used. %s", file, error)
             continue
         _refuse_contradiction(file, rows, examples)
-        facts = {_identity(row): row for row in rows}
-        examples = [_with_facts(example, facts.get(_identity(example))) for example in examples]
+        row_of = {_identity(row): row for row in rows}
+        examples = [_annotate(example, row_of.get(_identity(example))) for example in examples]
     return examples
 
 
-def _rows_for(file: Path, examples: list[Example], read: Reader) -> list[Example]:
+def _could_hold_labels(file: Path, image_stems: set[str]) -> bool:
+    if file.suffix.lower() not in _SPREADSHEET_SUFFIXES + _TEXT_SUFFIXES:
+        return False
+    describes_one_image = file.stem in image_stems
+    is_hidden = file.name.startswith((".", "~$"))
+    is_notice = _NOTICE.search(file.stem) is not None
+    return not (describes_one_image or is_hidden or is_notice)
+
+
+def _mentions_any(file: Path, images: Sequence[Path]) -> bool:
+    try:
+        with file.open(encoding="utf-8-sig", errors="replace") as stream:
+            text = stream.read(_CHARACTERS_SEARCHED)
+    except OSError as error:
+        raise DataError(f"Cannot read {file}: {error.strerror}.") from error
+    # A name with spaces in it is known by its last word.
+    last_words = {image.name.split()[-1] for image in images}
+    return not last_words.isdisjoint(_WORD_SEPARATOR.split(text))
+
+
+def _rows_about(examples: list[Example], file: Path, read: Reader) -> list[Example]:
+    """Return the rows of a label file that describe one of the examples."""
     if file.suffix.lower() not in TABLE_SUFFIXES:
         raise DataError("Save it as a CSV with the columns `path` and `label`.")
     table = Table(file)
     if table.headed("confidence") is not None and table.headed("label") is None:
         raise DataError("It holds predictions: head a column `label` once it has been checked.")
+
     present = {_identity(example) for example in examples}
-    # A table among class folders often gives bare names. Those that repeat tell nothing.
-    by_name: dict[str, list[Example]] = {}
+    by_name: dict[str, list[Example]] = defaultdict(list)
     for example in examples:
-        by_name.setdefault(example.files[0].name, []).append(example)
+        by_name[example.files[0].name].append(example)
+
     rows = []
     for row in read(file):
-        namesakes = by_name.get(row.files[0].name, [])
         if _identity(row) in present:
             rows.append(row)
-        elif len(namesakes) == 1 and row.files == (file.parent / row.files[0].name,):
-            rows.append(replace(row, name=namesakes[0].name, source=namesakes[0].source))
+            continue
+        # A table among class folders often gives bare names. Those that repeat tell nothing.
+        name = row.files[0].name
+        is_bare_name = row.files == (file.parent / name,)
+        if is_bare_name and len(by_name[name]) == 1:
+            example = by_name[name][0]
+            rows.append(replace(row, name=example.name, source=example.source))
     if not rows:
         raise DataError("Its paths, which start from its folder, lead to none of the images.")
     return rows
 
 
 def _refuse_contradiction(file: Path, rows: list[Example], examples: list[Example]) -> None:
-    """The file may call the classes otherwise, such as by number, if it does so throughout."""
-    folders = {_identity(example): example.label for example in examples}
-    names = {name for name in folders.values() if name}
-    pairs = {(row.label, folders[_identity(row)]): row for row in join(rows) if row.label}
-    label_in: dict[str, str] = {}
-    folder_of: dict[str, str] = {}
-    for (label, folder), row in pairs.items():
-        assert folder is not None
-        consistent = (
-            same_label(label_in.setdefault(folder, label), label)
-            and folder_of.setdefault(label, folder) == folder
-        )
-        renamed = not any(same_label(label, name) for name in names)
-        if not (consistent and (renamed or same_label(label, folder))):
+    """Raise a DataError unless the file's labels and the class folders correspond one to one."""
+    folder_of_image = {_identity(example): example.label for example in examples if example.label}
+    folders = set(folder_of_image.values())
+    row_of_pair = {}
+    for row in join(rows):
+        if row.label:
+            folder = folder_of_image[_identity(row)]
+            row_of_pair[row.label, folder] = row
+
+    label_of_folder: dict[str, str] = {}
+    folder_of_label: dict[str, str] = {}
+    for (label, folder), row in row_of_pair.items():
+        first_label = label_of_folder.setdefault(folder, label)
+        first_folder = folder_of_label.setdefault(label, folder)
+        one_to_one = same_label(first_label, label) and first_folder == folder
+        # The file may call the classes otherwise, such as by number, but may not swap them.
+        names_a_folder = any(same_label(label, name) for name in folders)
+        swapped = names_a_folder and not same_label(label, folder)
+        if swapped or not one_to_one:
             raise DataError(
                 f"{file} contradicts the class folders: it labels {row.name} {label!r}. Give "
-                f"that file instead of the folder, or keep to the folders with {_option(file)}."
+                "that file instead of the folder, or keep to the folders with "
+                f"{exclude_option(file.name)}."
             )
 
 
-def _with_facts(example: Example, row: Example | None) -> Example:
+def _annotate(example: Example, row: Example | None) -> Example:
     if row is None:
         return example
     target = example.target if row.target is None else row.target
     return replace(example, group=row.group or example.group, target=target)
 
 
-def _identity(example: Example) -> object:
+def _identity(example: Example) -> Hashable:
     return file_identity(example.files[0])
-
-
-def _names(file: Path, images: set[str]) -> bool:
-    try:
-        with file.open(encoding="utf-8-sig", errors="replace") as stream:
-            text = stream.read(_BYTES_SEARCHED)
-    except OSError as error:
-        raise DataError(f"Cannot read {file}: {error.strerror}.") from error
-    words = re.split(r"""[\s/\\,;|"'<>]+""", text)
-    endings = {name.split()[-1] for name in images}
-    return not endings.isdisjoint(words)
-
-
-def _option(file: Path) -> str:
-    return f"--exclude {shlex.quote(file.name)}"

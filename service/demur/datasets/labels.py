@@ -1,11 +1,8 @@
 """Match the labels in a set of images to a network's outputs."""
 
-import re
-import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from decimal import Decimal
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -13,186 +10,188 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.datasets.example import Example
+from demur.datasets.label_text import cleaned, comparison_key, composed, normalised
 from demur.errors import DataError
+from demur.system.spelling import option
 from demur.system.text import printable, read_lines
 
 UNLABELLED = -1
+"""The class index of an image that has no class."""
 FOREIGN = "(foreign)"
 """The label of an image that must be flagged. It is never a class."""
 
-_MOST_CLASSES_LISTED = 20
-# A terminal's colour codes, the padding of fixed-width exports, and marks of no width.
-_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u00ad\u200b\u200e\u200f\u2060\ufeff]")
-# pandas writes 1 as 1.0, and NumPy as 1.0e+00. Without a sign, 4e00 is more likely a code.
-_FLOAT = re.compile(r"-?\d+(\.0+|(\.\d+)?[eE][-+]\d\d?)")
+_MOST_CLASSES_COUNTED = 20
+_MOST_NAMES_QUOTED = 6
 
 Names = str | PathLike[str] | Sequence[str]
+"""Class names, or a file that holds one a line."""
 
 
 @dataclass(frozen=True)
 class Classes:
-    """In the order of the network's outputs."""
+    """A network's classes, in the order of its outputs."""
 
     names: Sequence[str]
     synsets: Sequence[str] = ()
     """ImageNet's folder names, such as n01440764, for a network that has its classes."""
 
     def numbers(self, examples: Sequence[Example]) -> NDArray[np.intp]:
-        """Each image's class, or UNLABELLED, which foreign images get too."""
-        labels = [self._label_of(example) for example in examples]
+        """Return each image's class index. Unlabelled and foreign images get UNLABELLED.
+
+        Raises:
+            DataError: A label names no class, or several.
+        """
+        labels = [self._class_label(example) for example in examples]
         indices = self.indices({label for label in labels if label is not None})
         numbers = [UNLABELLED if label is None else indices[label] for label in labels]
         return np.array(numbers, np.intp)
 
-    def _label_of(self, example: Example) -> str | None:
-        if example.label is None and example.missing_mark is not None:
-            mark = example.missing_mark
-            named = [name for name in self.names if name.casefold() == mark.casefold()]
-            return mark if named else None
-        return None if example.label == FOREIGN else example.label
-
     def indices(self, labels: set[str]) -> dict[str, int]:
-        """One reading must fit all of the labels: as names, as synsets or as numbers."""
-        for spellings in (self.names, self.synsets, map(str, range(len(self.names)))):
-            if labels <= (known := _unique(enumerate(spellings))).keys():
+        """Return the class index of each label.
+
+        One reading must fit all of the labels: as names, as synsets or as numbers. Exact
+        spellings are tried before loose ones.
+
+        Raises:
+            DataError: A label names no class, or several.
+        """
+        numerals = [str(index) for index in range(len(self.names))]
+        for spellings in (self.names, self.synsets, numerals):
+            known = _unambiguous([spelling] for spelling in spellings)
+            if labels <= known.keys():
                 return {label: known[label] for label in labels}
-        # A folder `English_springer` means "English springer, English springer spaniel".
-        known = _unique(
-            (index, _plain(synonym))
-            for index, name in enumerate(self.names)
-            for synonym in (name, *name.split(","))
-        )
-        exact = _unique((index, _composed(name)) for index, name in enumerate(self.names))
-        named = {label: exact.get(_composed(label), known.get(_plain(label))) for label in labels}
-        unknown = [label for label, index in named.items() if index is None]
+
+        matched = self._match_names_loosely(labels)
+        unknown = labels - matched.keys()
         if not unknown:
-            return {label: index for label, index in named.items() if index is not None}
-        numbers = {str(index): index for index in range(len(self.names))}
-        if all(_plain(label) in numbers for label in labels):
-            return {label: numbers[_plain(label)] for label in labels}
+            return matched
+
+        as_numerals = {label: normalised(label) for label in labels}
+        if set(as_numerals.values()) <= set(numerals):
+            return {label: int(numeral) for label, numeral in as_numerals.items()}
+
         raise DataError(
             f"The labels {some(unknown)} each name no class of the model, or several. Its "
-            f"classes are {some(self.names)}. To name them otherwise, export with --labels. An "
-            f"image of no class is labelled {FOREIGN}, and an unknown label is left empty."
+            f"classes are {some(self.names)}. To name them otherwise, export with "
+            f"{option('labels')}. An image of no class is labelled {FOREIGN}, and an unknown "
+            "label is left empty."
         )
+
+    def _class_label(self, example: Example) -> str | None:
+        """Return the label that should name the image's class, if it has a class."""
+        if example.label == FOREIGN:
+            return None
+        if example.label is not None or example.missing_mark is None:
+            return example.label
+        mark = example.missing_mark.casefold()
+        if any(name.casefold() == mark for name in self.names):
+            return example.missing_mark
+        return None
+
+    def _match_names_loosely(self, labels: set[str]) -> dict[str, int]:
+        """Return the class index of each label that is some spelling of just one name."""
+        by_name = _unambiguous([composed(name)] for name in self.names)
+        by_synonym = _unambiguous(_synonyms(name) for name in self.names)
+        matched = {}
+        for label in labels:
+            if composed(label) in by_name:
+                matched[label] = by_name[composed(label)]
+            elif normalised(label) in by_synonym:
+                matched[label] = by_synonym[normalised(label)]
+        return matched
+
+
+def _synonyms(name: str) -> list[str]:
+    # A folder `English_springer` means "English springer, English springer spaniel".
+    return [normalised(synonym) for synonym in (name, *name.split(","))]
+
+
+def _unambiguous(spellings_by_class: Iterable[Sequence[str]]) -> dict[str, int]:
+    """Return the class index of each spelling that belongs to just one class."""
+    owners: dict[str, set[int]] = defaultdict(set)
+    for index, spellings in enumerate(spellings_by_class):
+        for spelling in spellings:
+            owners[spelling].add(index)
+    return {spelling: min(indices) for spelling, indices in owners.items() if len(indices) == 1}
 
 
 def read_names(names: Names) -> list[str]:
-    """Class names in the order of the outputs: a file with one a line, or the names themselves."""
-    if isinstance(names, str | PathLike):
-        lines = read_lines(Path(names))
-        if not lines:
-            raise DataError(f"{names} holds no class names.")
-        return lines
-    return list(names)
+    """Return class names as a list, reading them first if they are in a file.
+
+    Raises:
+        DataError: The file cannot be read, or is empty.
+    """
+    if not isinstance(names, str | PathLike):
+        return list(names)
+    lines = read_lines(Path(names))
+    if not lines:
+        raise DataError(f"{names} holds no class names.")
+    return lines
 
 
 def possible_names(found: set[str], outputs: int) -> list[list[str]]:
-    """Each way to name the outputs of a network that has no names, after the labels found.
+    """Return each way to name a network's outputs after the labels that were found.
 
-    Numbered folders allow two, since torchvision sorts "10" before "2".
+    Raises:
+        DataError: The labels do not fit that number of outputs.
     """
     numbered = all(label.isdecimal() for label in found)
+    if len(found) == outputs and numbered:
+        # Both orders are in use, since torchvision sorts "10" before "2".
+        return [sorted(found, key=int), sorted(found)]
     if len(found) == outputs:
-        return [sorted(found, key=int), sorted(found)] if numbered else [sorted(found)]
+        return [sorted(found)]
     if numbered and all(int(label) < outputs for label in found):
         return [[str(index) for index in range(outputs)]]
     raise DataError(
         f"The data has {len(found)} classes ({some(found)}) but the network has {outputs} "
-        "outputs. Name the outputs, one a line, in a file given with --labels."
+        f"outputs. Name the outputs, one a line, in a file given with {option('labels')}."
     )
 
 
 def as_label(text: str) -> str:
-    return FOREIGN if _plain(text) == FOREIGN else text
+    """Return FOREIGN for any spelling of it, and other text as it is."""
+    return FOREIGN if normalised(text) == FOREIGN else text
 
 
-def same_label(first: str, second: str) -> bool:
-    return _meaning(first) == _meaning(second)
-
-
-def usual_spellings(labels: Iterable[str], keep: Sequence[str] = ()) -> dict[str, str]:
-    """For each label, the commonest spelling of it. Labels in `keep` stay as they are."""
+def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
+    """Return the commonest spelling of each label, such as `cat` for `Cat`."""
     counts = Counter(labels)
-    ranked = sorted(counts, key=lambda label: (-counts[label], label))
+    commonest_first = sorted(counts, key=lambda label: (-counts[label], label))
     usual: dict[str, str] = {}
-    for label in (*keep, *ranked):
-        usual.setdefault(_meaning(label), label if label in keep else _tidy(label))
-    return {label: label if label in keep else usual[_meaning(label)] for label in counts}
-
-
-def unify_spellings(*sets: Sequence[Example], keep: Sequence[str] = ()) -> list[list[Example]]:
-    """The sets, with one spelling for `Cat` and `cat`, or `0` and `0.0`, throughout.
-
-    `keep` names the model's classes, which stay apart however alike they are. So do single
-    letters that differ in case.
-    """
-    labels = (example.label for examples in sets for example in examples if example.label)
-    usual = usual_spellings(labels, keep)
-    return [
-        [
-            replace(example, label=usual[example.label])
-            if example.label and usual[example.label] != example.label
-            else example
-            for example in examples
-        ]
-        for examples in sets
-    ]
+    for label in commonest_first:
+        usual.setdefault(comparison_key(label), cleaned(label))
+    return {label: usual[comparison_key(label)] for label in counts}
 
 
 def class_counts(examples: Sequence[Example]) -> str:
-    """One line that counts each class's images, or those of the largest and smallest classes."""
+    """Return a line that counts the images of each class, or of the largest and smallest ones."""
     counts = Counter(example.label for example in examples)
     unlabelled = counts.pop(None, 0)
     foreign = counts.pop(FOREIGN, 0)
-    listed = [f"{label} {count:,}" for label, count in counts.most_common()]
-    if len(listed) > _MOST_CLASSES_LISTED:
-        half = _MOST_CLASSES_LISTED // 2
-        listed[half:-half] = [f"… {len(listed) - 2 * half:,} more classes …"]
+
+    entries = [f"{label} {count:,}" for label, count in counts.most_common()]
+    omitted = len(entries) - _MOST_CLASSES_COUNTED
+    if omitted > 0:
+        half = _MOST_CLASSES_COUNTED // 2
+        entries = [*entries[:half], f"… {omitted:,} more classes …", *entries[-half:]]
     if unlabelled:
-        listed.append(f"unlabelled {unlabelled:,}")
+        entries.append(f"unlabelled {unlabelled:,}")
     if foreign:
-        listed.append(f"foreign {foreign:,}")
+        entries.append(f"foreign {foreign:,}")
+
     total = f"{len(examples):,} images"
     if any(example.group for example in examples):
-        total += f" in {len({example.group or example for example in examples}):,} groups"
-    return printable(f"{total}: {', '.join(listed)}")
+        # An image without a group is a group of its own.
+        groups = {example.group or example for example in examples}
+        total += f" in {len(groups):,} groups"
+    return printable(f"{total}: {', '.join(entries)}")
 
 
 def some(names: Iterable[str]) -> str:
-    names = sorted(names)
-    return ", ".join(map(repr, names[:6])) + (", …" if len(names) > 6 else "")
-
-
-def _unique(pairs: Iterable[tuple[int, str]]) -> dict[str, int]:
-    """The spellings that belong to just one class."""
-    distinct = set(pairs)
-    uses = Counter(spelling for _, spelling in distinct)
-    return {spelling: index for index, spelling in distinct if uses[spelling] == 1}
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
-
-
-def _tidy(label: str) -> str:
-    """Without what cannot be seen, and with a whole number written as one."""
-    visible = _INVISIBLE.sub("", _composed(label)).strip()
-    if _FLOAT.fullmatch(visible) and float(visible).is_integer():
-        return str(int(Decimal(visible)))
-    return visible or label
-
-
-def _meaning(label: str) -> str:
-    """Equal for the spellings of one label. The letters `a` and `A` may be two classes."""
-    letter = _tidy(label).removesuffix(".")
-    return letter if len(letter) == 1 and letter.isalpha() else _plain(label)
-
-
-def _plain(name: str) -> str:
-    name = re.sub(r"(?<=\w)\.$", "", _tidy(name))
-    if name.isdecimal():
-        return str(int(name))
-    # A hyphen at either end is a sign, as in -1 or A-.
-    words = re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", unicodedata.normalize("NFKC", name))
-    return words.strip("_").casefold()
+    """Return the first few names in sorted order, quoted for a message."""
+    ordered = sorted(names)
+    quoted = [repr(name) for name in ordered[:_MOST_NAMES_QUOTED]]
+    if len(ordered) > _MOST_NAMES_QUOTED:
+        quoted.append("…")
+    return ", ".join(quoted)

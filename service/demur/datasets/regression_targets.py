@@ -1,154 +1,216 @@
-"""Sets for regression, in which each example has numbers for a target, and one or two frames."""
+"""Read sets for regression, whose examples have numbers for a target, and one or two frames."""
 
 import math
 import re
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from demur.datasets.arrays import NPZ_ERRORS
 from demur.datasets.cells import is_missing
-from demur.datasets.example import Example
+from demur.datasets.example import Example, Target
+from demur.datasets.joining import Data
 from demur.datasets.labels import some
-from demur.datasets.sets import EVERYTHING, Data, Selection, open_with, read_file
-from demur.datasets.tables import TABLE_SUFFIXES, Table
+from demur.datasets.selection import EVERYTHING, Selection
+from demur.datasets.sets import open_with, read_file
+from demur.datasets.tables import TABLE_SUFFIXES, Row, Table
 from demur.errors import DataError
 from demur.images.preprocessing import is_image_shape
+from demur.system.spelling import option
 
-_TARGET_FILES = (".npy", ".flo")
-_FLO_MARK, _FLO_UNKNOWN = b"PIEH", 1e9
+_TARGET_SUFFIXES = (".npy", ".flo")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+
+# A Middlebury flow file holds this signature, its width and height, and then the vectors.
+_FLO_SIGNATURE = b"PIEH"
+_FLO_HEADER_BYTES = 12
+_FLO_UNKNOWN = 1e9
 
 
 def open_measured(
     data: Data, columns: Sequence[str] | None = (), selection: Selection = EVERYTHING
 ) -> list[Example]:
-    """`columns` head a table's targets; None reads none. IDX files have none."""
-    names = [columns] if isinstance(columns, str) else columns
+    """List a regression set's images, with their targets. IDX files have no targets.
+
+    Args:
+        data: One set or several, as for `open_set`.
+        columns: The headings of a table's targets, in the order of the network's outputs. If it
+            is empty they are inferred, and if it is None a table's targets are not read.
+        selection: The files to leave out, and how to find groups in the paths.
+
+    Raises:
+        DataError: A set cannot be opened, or its targets are ambiguous or are not numbers.
+    """
+    headings = [columns] if isinstance(columns, str) else columns
 
     def read(path: Path) -> list[Example]:
-        if path.suffix.lower() in TABLE_SUFFIXES:
-            return _from_table(Table(path), names)
-        if path.suffix.lower() == ".npz":
-            return _from_npz(path)
+        suffix = path.suffix.lower()
+        if suffix in TABLE_SUFFIXES:
+            return _read_table(path, headings)
+        if suffix == ".npz":
+            return _read_npz(path)
         return read_file(path)
 
     return open_with(read, data, selection)
 
 
 def target_of(example: Example, shape: Sequence[int]) -> NDArray[np.float32]:
-    """Shaped as the network's output, with NaN for what is unknown."""
+    """Return an example's target in the shape of the network's output, with NaN where unknown.
+
+    Raises:
+        DataError: The target's file cannot be read, or the target has another shape.
+    """
     if example.target is None:
         return np.full(shape, np.nan, np.float32)
-    target = example.target
-    values = np.asarray(_read_target(target) if isinstance(target, Path) else target, np.float32)
+    if isinstance(example.target, Path):
+        values = _read_target_file(example.target)
+    else:
+        values = np.asarray(example.target, np.float32)
+
     if values.ndim == 3 and values.shape != tuple(shape):
         values = values.transpose(2, 0, 1)  # Flow and depth are usually kept with channels last.
-    if values.squeeze().shape != tuple(length for length in shape if length > 1):
+    squeezed_shape = tuple(length for length in shape if length > 1)
+    if values.squeeze().shape != squeezed_shape:
         raise DataError(
             f"The target of {example.name} has {values.size:,} values, shaped {values.shape}, but "
-            f"the network's output is shaped {tuple(shape)}. Give a --target for each."
+            f"the network's output is shaped {tuple(shape)}. Give a {option('target')} for each."
         )
     return np.where(np.isfinite(values), values, np.nan).reshape(shape)
 
 
-def _read_target(path: Path) -> NDArray[np.float32]:
+def _read_target_file(path: Path) -> NDArray[np.float32]:
     try:
         if path.suffix.lower() == ".npy":
             return np.asarray(np.load(path, allow_pickle=False), np.float32)
-        data = path.read_bytes()
-        if not data.startswith(_FLO_MARK):
-            raise ValueError("it does not begin as a Middlebury flow file does")
-        width, height = np.frombuffer(data, "<i4", 2, offset=4)
-        flow = np.frombuffer(data, "<f4", offset=12).reshape(height, width, 2)
-        return np.where(np.abs(flow) < _FLO_UNKNOWN, flow, np.float32("nan"))
+        return _parse_flo(path.read_bytes())
     except (OSError, ValueError, EOFError) as error:
-        raise DataError(f"Cannot read the target {path}: {error}") from None
+        raise DataError(f"Cannot read the target {path}: {error}") from error
 
 
-def _from_npz(path: Path) -> list[Example]:
+def _parse_flo(data: bytes) -> NDArray[np.float32]:
+    if not data.startswith(_FLO_SIGNATURE):
+        raise ValueError("it does not begin as a Middlebury flow file does")
+    width, height = np.frombuffer(data, "<i4", count=2, offset=len(_FLO_SIGNATURE))
+    flow = np.frombuffer(data, "<f4", offset=_FLO_HEADER_BYTES).reshape(height, width, 2)
+    return np.where(np.abs(flow) < _FLO_UNKNOWN, flow, np.float32("nan"))
+
+
+def _read_npz(path: Path) -> list[Example]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             images = archive["images"]
             stored = archive.get("targets", archive.get("labels"))
             targets = [None] * len(images) if stored is None else stored.astype(np.float32)
-    except (
-        OSError,
-        KeyError,
-        ValueError,
-        EOFError,
-        TypeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as e:
-        raise DataError(f"{path} is not an .npz of `images` and numeric `targets`: {e}") from None
+    except (KeyError, *NPZ_ERRORS) as error:
+        raise DataError(
+            f"{path} is not an .npz of `images` and numeric `targets`: {error}"
+        ) from error
+
     paired = images.ndim >= 4 and images.shape[1] == 2
-    if images.dtype != np.uint8 or not is_image_shape(images.shape[1 + paired :]):
+    frame_shape = images.shape[2:] if paired else images.shape[1:]
+    if images.dtype != np.uint8 or not is_image_shape(frame_shape):
         raise DataError(
             f"The images in {path} must be uint8, shaped NHW or NHWC, or N2HW or N2HWC for two "
             f"frames; they are {images.dtype}, shaped {images.shape}."
         )
     if len(targets) != len(images):
         raise DataError(f"{path} has {len(images):,} images but {len(targets):,} targets.")
-    return [
-        Example(f"{path}[{row}]", tuple(image) if paired else image, target=target)
-        for row, (image, target) in enumerate(zip(images, targets, strict=True))
-    ]
 
-
-def _from_table(table: Table, names: Sequence[str] | None) -> list[Example]:
-    frames = [column for column in (table.file, table.headed("path2")) if column is not None]
-    columns = [] if names is None else _target_columns(table, names, {*frames, table.group})
-    marks = {
-        mark for _, cells in table.body for c in columns for mark in _marks(table.cell(cells, c))
-    }
     examples = []
-    for line, cells in table.body:
-        files = tuple(table.image(line, cells, column) for column in frames)
-        texts = [table.cell(cells, column) for column in columns]
-        target: Path | NDArray[np.float32] | None = None
-        if len(texts) == 1 and texts[0].lower().endswith(_TARGET_FILES):
-            target = table.beside(texts[0])
-        elif any(texts):
-            target = np.array([_number(table, line, text, marks) for text in texts], np.float32)
-        source = files if len(files) > 1 else files[0]
-        examples.append(Example(str(files[0]), source, None, table.group_in(cells), target))
+    for row, image in enumerate(images):
+        source = tuple(image) if paired else image
+        examples.append(Example(f"{path}[{row}]", source, target=targets[row]))
     return examples
 
 
-def _target_columns(table: Table, names: Sequence[str], taken: set[int | None]) -> list[int]:
-    named = [table.headed(name) for name in names]
-    if named and None not in named:
-        return [column for column in named if column is not None]
-    others = sorted(table.filled - taken)
-    titles = [table.header[c] if c < len(table.header) else f"column {c + 1}" for c in others]
-    if (plain := table.headed("target", "label")) is not None:
-        return [plain]
-    numbered = all(name.isdecimal() for name in names)  # The outputs were never named.
-    if len(others) <= max(1, len(names)) and (numbered or not table.header or not others):
+def _read_table(path: Path, headings: Sequence[str] | None) -> list[Example]:
+    table = Table(path)
+    frame_columns = [table.file]
+    second_frame = table.headed("path2")
+    if second_frame is not None:
+        frame_columns.append(second_frame)
+    target_columns = [] if headings is None else _target_columns(table, headings, frame_columns)
+    decimal_comma = _has_decimal_commas(table, target_columns)
+
+    examples = []
+    for row in table.body:
+        files = tuple(table.image_in(row, column) for column in frame_columns)
+        source = files if len(files) > 1 else files[0]
+        cells = [table.cell(row.cells, column) for column in target_columns]
+        target = _parse_target(table, row, cells, decimal_comma)
+        examples.append(Example(str(files[0]), source, group=table.group_in(row), target=target))
+    return examples
+
+
+def _target_columns(table: Table, headings: Sequence[str], frame_columns: list[int]) -> list[int]:
+    """Return the columns with these headings, or else the only ones that could hold targets."""
+    found = [table.headed(heading) for heading in headings]
+    if found and None not in found:
+        return [column for column in found if column is not None]
+    generic = table.headed("target", "label")
+    if generic is not None:
+        return [generic]
+
+    others = sorted(table.filled - {*frame_columns, table.group})
+    if not others:
+        return []
+    outputs_are_named = not all(heading.isdecimal() for heading in headings)
+    names_disagree = outputs_are_named and len(table.header) > 0
+    if len(others) <= max(1, len(headings)) and not names_disagree:
         return others
-    lacking = f"does not have all of the columns {some(names)}" if names else "has several columns"
+
+    if headings:
+        problem = f"does not have all of the columns {some(headings)}"
+    else:
+        problem = "has several columns"
+    titles = [_title(table, column) for column in others]
     raise DataError(
-        f"{table.path} {lacking}: name those that the network predicts, in its order, with "
-        f"--target. It has {some(titles)}."
+        f"{table.path} {problem}: name those that the network predicts, in its order, with "
+        f"{option('target')}. It has {some(titles)}."
     )
 
 
-def _marks(text: str) -> set[str]:
-    return {".", ","} & set(text) if _NUMBER.fullmatch(text.replace("−", "-")) else set()
+def _title(table: Table, column: int) -> str:
+    if column < len(table.header):
+        return table.header[column]
+    return f"column {column + 1}"
 
 
-def _number(table: Table, line: int, text: str, marks: set[str]) -> float:
-    """A comma is a decimal mark only where it is the sole one, and semicolons part the cells."""
-    if is_missing(text) or text.lower() == "none":
+def _has_decimal_commas(table: Table, columns: list[int]) -> bool:
+    """Return whether commas are decimal marks: semicolons part the cells, and none has a point."""
+    if table.delimiter != ";":
+        return False
+    for row in table.body:
+        for column in columns:
+            cell = table.cell(row.cells, column)
+            if "." in cell and _NUMBER.fullmatch(_with_ascii_minus(cell)):
+                return False
+    return True
+
+
+def _parse_target(table: Table, row: Row, cells: list[str], decimal_comma: bool) -> Target | None:
+    if not any(cells):
+        return None
+    if len(cells) == 1 and cells[0].lower().endswith(_TARGET_SUFFIXES):
+        return table.beside(cells[0])
+    numbers = [_parse_number(table, row, cell, decimal_comma) for cell in cells]
+    return np.array(numbers, np.float32)
+
+
+def _parse_number(table: Table, row: Row, cell: str, decimal_comma: bool) -> float:
+    if is_missing(cell) or cell.lower() == "none":
         return math.nan
-    plain = text.replace("−", "-")
-    if not _NUMBER.fullmatch(plain) or ("," in text and (marks, table.delimiter) != ({","}, ";")):
+    text = _with_ascii_minus(cell)
+    has_stray_comma = "," in text and not decimal_comma
+    if has_stray_comma or not _NUMBER.fullmatch(text):
         raise DataError(
-            f"{table.path}, line {line}: {text!r} is not a plain number, such as -1234.5, or an "
-            ".npy or .flo file."
+            f"{table.path}, line {row.line}: {cell!r} is not a plain number, such as -1234.5, or "
+            "an .npy or .flo file."
         )
-    return float(plain.replace(",", "."))
+    return float(text.replace(",", "."))
+
+
+def _with_ascii_minus(cell: str) -> str:
+    return cell.replace("−", "-")

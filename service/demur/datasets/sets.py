@@ -1,63 +1,40 @@
 """Open a set of images in whichever form it is kept."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from os import PathLike
+from collections.abc import Hashable
 from pathlib import Path
 
 from demur.datasets.arrays import read_idx, read_npz
 from demur.datasets.example import Example
 from demur.datasets.folders import read_folder
-from demur.datasets.joining import file_identity, join
-from demur.datasets.labels import FOREIGN
-from demur.datasets.patterns import group_of, is_excluded
+from demur.datasets.joining import Data, Part, file_identity, join, parts_of
+from demur.datasets.label_files import Reader
+from demur.datasets.selection import EVERYTHING, Exclusions, Selection, with_group
 from demur.datasets.tables import TABLE_SUFFIXES, read_table
 from demur.errors import DataError
+from demur.system.spelling import option
 
-Part = str | PathLike[str] | list[Example]
-Data = Part | Sequence[Part]
-"""A path, a list of examples, or several of those, which are joined."""
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which of a set's files are used, and which of them belong together."""
-
-    exclude: Sequence[str] = ()
-    """Globs for the files and folders to leave out."""
-    group_by: str | None = None
-    """A regular expression whose first capture group, or whole match, is a path's group."""
-
-    def __post_init__(self) -> None:
-        globs = (self.exclude,) if isinstance(self.exclude, str) else tuple(self.exclude)
-        object.__setattr__(self, "exclude", globs)
-        if not all(Path(glob).parts for glob in globs):
-            raise DataError("--exclude needs a pattern, such as '*_mask.png'.")
-        try:
-            re.compile(self.group_by or "")
-        except re.error as error:
-            raise DataError(
-                f"--group-by '{self.group_by}' is not a regular expression: {error}. One that "
-                r"takes part7 from part7_left.jpg is '(part\d+)_'."
-            ) from error
-
-
-EVERYTHING = Selection()
+__all__ = ["Data", "Selection", "open_set", "open_with", "parts_of", "read_file"]
 
 
 def open_set(data: Data, selection: Selection = EVERYTHING) -> list[Example]:
-    """List a set's images without decoding them."""
+    """List a set's images without decoding them.
+
+    Args:
+        data: A folder, a table, an .npz archive, an IDX images file or a list of examples, or
+            several of those, which are joined.
+        selection: The files to leave out, and how to find groups in the paths.
+
+    Raises:
+        DataError: A set is missing, empty or ambiguous, or two sets disagree about a file.
+    """
     return open_with(read_file, data, selection)
 
 
-def open_with(
-    read: Callable[[Path], list[Example]], data: Data, selection: Selection
-) -> list[Example]:
-    """As `open_set`, with `read` for the tables and archives."""
+def open_with(read: Reader, data: Data, selection: Selection) -> list[Example]:
+    """List a set's images as `open_set` does, but with `read` for tables and archives."""
     examples: list[Example] = []
-    opened = set()
+    opened: set[Hashable] = set()
     for part in parts_of(data):
         identity = id(part) if isinstance(part, list) else file_identity(Path(part))
         if identity not in opened:
@@ -66,24 +43,12 @@ def open_with(
     return join(examples)
 
 
-def parts_of(data: Data) -> list[Part]:
-    """The sets that `data` joins."""
-    if isinstance(data, str | PathLike):
-        return [data]
-    if isinstance(data, list | tuple):
-        examples = [item for item in data if isinstance(item, Example)]
-        if len(examples) == len(data):
-            return [examples]
-        sets = [item for item in data if not isinstance(item, Example)]
-        if not examples:
-            return [part for item in sets for part in parts_of(item)]
-    raise DataError("A set is a path, a list of demur.images.example.Example, or a list of sets.")
-
-
 def read_file(path: Path) -> list[Example]:
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    """Read the images and labels of a table, an .npz archive or an IDX images file."""
+    suffix = path.suffix.lower()
+    if suffix in TABLE_SUFFIXES:
         return read_table(path)
-    if path.suffix.lower() == ".npz":
+    if suffix == ".npz":
         return read_npz(path)
     if "idx" in path.name or "ubyte" in path.name:
         return read_idx(path)
@@ -92,44 +57,42 @@ def read_file(path: Path) -> list[Example]:
     )
 
 
-def _open_part(
-    read: Callable[[Path], list[Example]], part: Part, selection: Selection
-) -> list[Example]:
-    if isinstance(part, list):
-        root = Path()
-        examples = part
-    elif Path(part).is_dir():
-        root = Path(part)
-        examples = read_folder(root, read, selection.exclude)
-    elif Path(part).exists():
-        root = Path(part).parent
-        examples = read(Path(part))
-    else:
-        raise DataError(f"{part} does not exist.")
-    excluded = partial(is_excluded, root=root, globs=selection.exclude)
-    examples = [example for example in examples if not any(map(excluded, example.files))]
+def _open_part(read: Reader, part: Part, selection: Selection) -> list[Example]:
+    name = "the list" if isinstance(part, list) else str(part)
+    root = _root_of(part)
+    exclusions = Exclusions(root, selection.exclude)
+
+    examples = []
+    for example in _read_part(read, part, exclusions):
+        if not any(exclusions.leaves_out(file) for file in example.files):
+            examples.append(example)
+
+    if not examples and selection.exclude:
+        raise DataError(
+            f"There are no images in {name} that {option('exclude')} does not leave out."
+        )
     if not examples:
-        where = "the list" if isinstance(part, list) else part
-        but = " that --exclude does not leave out" if selection.exclude else ""
-        raise DataError(f"There are no images in {where}{but}.")
+        raise DataError(f"There are no images in {name}.")
     if selection.group_by is None:
         return examples
     pattern = re.compile(selection.group_by)
-    return [_grouped(example, root, pattern) for example in examples]
+    return [with_group(example, root, pattern) for example in examples]
 
 
-def _grouped(example: Example, root: Path, pattern: re.Pattern[str]) -> Example:
-    group = group_of(example.files[0], root, pattern) if example.files else None
-    if group is None and example.label == FOREIGN:  # These come from elsewhere, with other names.
-        return example
-    if group is None:
-        raise DataError(
-            f"--group-by '{pattern.pattern}' finds no group in {example.name}. It must match the "
-            "path of every image: widen it, or give the groups in a CSV's `group` column."
-        )
-    if example.group not in (None, group):
-        raise DataError(
-            f"{example.name} has the group {example.group!r}, but --group-by gives {group!r}: "
-            "leave out either the option or the `group` column."
-        )
-    return replace(example, group=group)
+def _root_of(part: Part) -> Path:
+    """Return the folder from which a set's paths start."""
+    if isinstance(part, list):
+        return Path()
+    path = Path(part)
+    return path if path.is_dir() else path.parent
+
+
+def _read_part(read: Reader, part: Part, exclusions: Exclusions) -> list[Example]:
+    if isinstance(part, list):
+        return part
+    path = Path(part)
+    if path.is_dir():
+        return read_folder(path, read, exclusions)
+    if not path.exists():
+        raise DataError(f"{part} does not exist.")
+    return read(path)
