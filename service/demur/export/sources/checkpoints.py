@@ -1,7 +1,6 @@
 """Load people's own weights into a network, strictly and without running the file's code."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,95 +10,129 @@ from torch import Tensor, nn
 
 from demur.errors import ModelError
 
-_NAMED = 3
+# A Lightning module keeps its loss, and so any class weights, beside its layers.
+_LOSS_PREFIXES = ("criterion.", "loss.", "loss_fn.")
+_MOST_MISMATCHES_SHOWN = 3
+_MOST_CHARACTERS_SHOWN = 600
+
+StateDict = dict[str, Tensor]
 
 
-class _Inert:
-    """Stands in for whatever else a training script pickled beside the weights."""
+class _Placeholder:
+    """A stand-in for whatever else a training script pickled beside the weights."""
 
-    def __init__(self, *_: Any, **__: Any) -> None: ...
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
-    def __setstate__(self, _: Any) -> None: ...
-
-
-def pickled_classes(path: Path) -> list[str]:
-    """The names in a torch.save file that loading weights alone would refuse."""
-    with suppress(ValueError, RuntimeError, OSError):  # It is not such a file.
-        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    return []
+    def __setstate__(self, state: Any) -> None: ...
 
 
 def load_weights(network: nn.Module, path: Path) -> None:
-    """The last layer takes the number of classes that the file has."""
-    state = _matching_state(dict(_tensors(_read(path))), network, path)
-    # A Lightning module keeps its loss, and so any class weights, beside its layers.
-    state = {
-        k: x for k, x in state.items() if not k.startswith(("criterion.", "loss.", "loss_fn."))
-    }
+    """Load a checkpoint into a network, whose last layer takes the file's number of classes.
+
+    Raises:
+        ModelError: The file holds no weights that are safe to read, or several sets of them, or
+            they do not fit the network.
+    """
+    tensors = dict(_named_tensors(_read_checkpoint(path)))
+    if not tensors:
+        raise _no_weights_error(path)
+    state = _matching_state(tensors, network, path)
+    state = {key: tensor for key, tensor in state.items() if not key.startswith(_LOSS_PREFIXES)}
     _resize_heads(network, state)
     try:
         network.load_state_dict(state)
     except RuntimeError as error:
-        faults = [line.strip() for line in str(error).splitlines()[1:]]
+        mismatches = [line.strip() for line in str(error).splitlines()[1:]]
+        summary = " ".join(mismatches[:_MOST_MISMATCHES_SHOWN])
         raise ModelError(
-            f"The weights in {path} do not fit the network. {' '.join(faults[:_NAMED])[:600]} "
+            f"The weights in {path} do not fit the network. {summary[:_MOST_CHARACTERS_SHOWN]} "
             "If you changed its layers, build it in a function and give that as module:callable."
-        ) from None
+        ) from error
 
 
-def _read(path: Path) -> Any:
+def pickled_classes(path: Path) -> list[str]:
+    """Return the names in a torch.save file that loading weights alone would refuse."""
+    try:
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except (ValueError, RuntimeError, OSError):  # It is not such a file.
+        return []
+
+
+def _read_checkpoint(path: Path) -> Any:
     if not path.is_file():
         raise ModelError(f"The weights file {path} does not exist.")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        stand_ins: list[Any] = [(type(name, (_Inert,), {}), name) for name in pickled_classes(path)]
-        with torch.serialization.safe_globals(stand_ins):
+        placeholders: list[Any] = []
+        for name in pickled_classes(path):
+            placeholder = type(name, (_Placeholder,), {})
+            placeholders.append((placeholder, name))
+        with torch.serialization.safe_globals(placeholders):
             return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # Unpickling raises many types, and torch's advice is to trust the file.
-        raise _not_weights(path) from None
+    except Exception as error:
+        # Unpickling raises many types. Their text is left out, as it advises trusting the file.
+        raise _no_weights_error(path) from error
 
 
-def _tensors(value: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def _named_tensors(value: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor in nested mappings, with the dotted path that leads to it."""
     if isinstance(value, Tensor):
         yield prefix.removesuffix("."), value
     elif isinstance(value, Mapping):
         for key, inner in value.items():
-            yield from _tensors(inner, f"{prefix}{key}.")
+            yield from _named_tensors(inner, f"{prefix}{key}.")
 
 
-def _matching_state(found: dict[str, Tensor], network: nn.Module, path: Path) -> dict[str, Tensor]:
-    """Checkpoints and wrappers put the weights under a prefix, such as `state_dict.model.`."""
-    if not found:
-        raise _not_weights(path)
-    wanted = set(network.state_dict())
-    first = next(iter(network.state_dict()), "")
-    prefixes = [key.removesuffix(first) for key in found if f".{key}".endswith(f".{first}")]
-    states = {
-        prefix: {key.removeprefix(prefix): x for key, x in found.items() if key.startswith(prefix)}
-        for prefix in prefixes or [""]
-    }
-    whole = [prefix for prefix, state in states.items() if wanted <= state.keys()]
-    if len(whole) > 1:
+def _matching_state(tensors: StateDict, network: nn.Module, path: Path) -> StateDict:
+    """Return the tensors that match the network best, without the prefix that they share.
+
+    Checkpoints and wrappers put the weights under a prefix, such as `state_dict.model.`.
+    """
+    wanted = network.state_dict().keys()
+    first_key = next(iter(wanted), "")
+    prefixes = [
+        key.removesuffix(first_key)
+        for key in tensors
+        if key == first_key or key.endswith(f".{first_key}")
+    ]
+    if not prefixes:
+        return tensors
+
+    states = {prefix: _under_prefix(tensors, prefix) for prefix in prefixes}
+    complete = [prefix for prefix, state in states.items() if wanted <= state.keys()]
+    if len(complete) > 1:
         raise ModelError(
-            f"{path} holds several sets of weights, under {' and '.join(whole)}: save the one "
+            f"{path} holds several sets of weights, under {' and '.join(complete)}: save the one "
             "to serve in a file of its own."
         )
     return max(states.values(), key=lambda state: len(wanted & state.keys()))
 
 
-def _resize_heads(network: nn.Module, state: dict[str, Tensor]) -> None:
-    """A hidden layer of another width would not fit the next one, so only heads get through."""
-    for name, layer in network.named_modules():
+def _under_prefix(tensors: StateDict, prefix: str) -> StateDict:
+    return {
+        key.removeprefix(prefix): tensor
+        for key, tensor in tensors.items()
+        if key.startswith(prefix)
+    }
+
+
+def _resize_heads(network: nn.Module, state: StateDict) -> None:
+    """Give each layer the number of outputs that it has in the checkpoint.
+
+    A hidden layer of another width would not fit the next one, so only heads get through.
+    """
+    for layer_name, layer in network.named_modules():
         if not isinstance(layer, nn.Linear | nn.Conv2d):
             continue
-        for part, own in list(layer.named_parameters(recurse=False)):
-            saved = state.get(f"{name}.{part}".lstrip("."), own)
-            if saved.shape[1:] == own.shape[1:]:
-                setattr(layer, part, nn.Parameter(own.new_empty(saved.shape)))
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            key = f"{layer_name}.{name}" if layer_name else name
+            saved = state.get(key, parameter)
+            if saved.shape[1:] == parameter.shape[1:]:
+                setattr(layer, name, nn.Parameter(parameter.new_empty(saved.shape)))
 
 
-def _not_weights(path: Path) -> ModelError:
+def _no_weights_error(path: Path) -> ModelError:
     return ModelError(
         f"{path} holds no weights that can be read without running code. If it is a whole "
         "pickled model, or has other objects in it, save the weights alone: "

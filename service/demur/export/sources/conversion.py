@@ -1,68 +1,111 @@
-"""PyTorch to ONNX."""
+"""Convert PyTorch networks to ONNX."""
 
 import copy
+import itertools
 import logging
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from demur.errors import ModelError
+from demur.system.spelling import option
+
+_EXAMPLE_BATCH_SIZE = 2  # A batch of one would be taken for a fixed size.
 
 
 class _TwoArguments(nn.Module):
+    """A wrapper that takes two stacked frames, for a network that takes each as an argument."""
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, frames: torch.Tensor) -> Any:
-        return self.network(*frames.chunk(2, 1))
+    def forward(self, frames: Tensor) -> Any:
+        first, second = frames.chunk(2, dim=1)
+        return self.network(first, second)
 
 
 def convert_module(
     module: nn.Module, size: tuple[int, int], channels: Sequence[int], frames: int
 ) -> tuple[onnx.ModelProto, nn.Module]:
-    """The graph for the first input shape that the module takes, and the module as converted."""
+    """Convert a module for the first input shape that it accepts.
+
+    Args:
+        module: The network, which is left unchanged.
+        size: The height and width of a frame.
+        channels: The numbers of channels that a frame may have, in the order to try them.
+        frames: How many frames make one input, 1 or 2.
+
+    Returns:
+        The graph, and the copy of the module that takes the same input as the graph.
+
+    Raises:
+        ModelError: The module accepts none of the shapes, or cannot be converted.
+    """
     module = copy.deepcopy(module).to("cpu", torch.float32).eval()
-    stacked = [count * frames for count in channels]
-    shapes = [shape for c in stacked for shape in ((c, *size), (c * math.prod(size),))]
-    faults = []
-    for candidate in (module, _TwoArguments(module).eval())[:frames]:
-        for shape in shapes:
-            example = torch.zeros(2, *shape)  # A batch of one would be taken for a fixed size.
-            try:
-                with torch.no_grad():
-                    candidate(example)
-            except Exception as error:
-                faults.append(error)
-            else:
-                free_batch = ({0: torch.export.Dim.AUTO},)
-                return _convert(candidate, (example,), dynamic_shapes=free_batch), candidate
+    candidates = [module]
+    if frames > 1:
+        candidates.append(_TwoArguments(module).eval())
+    shapes = _input_shapes(size, channels, frames)
+
+    errors = []
+    for candidate, shape in itertools.product(candidates, shapes):
+        example = torch.zeros(_EXAMPLE_BATCH_SIZE, *shape)
+        try:
+            with torch.no_grad():
+                candidate(example)
+        except Exception as error:  # The user's code may raise anything.
+            errors.append(error)
+            continue
+        free_batch_size = ({0: torch.export.Dim.AUTO},)
+        return _export(candidate, (example,), free_batch_size), candidate
     raise ModelError(
-        f"The network does not run on images shaped {shapes[0]} ({faults[0]}). "
-        "Give the size that it was trained at with --size."
-    )
+        f"The network does not run on images shaped {shapes[0]} ({errors[0]}). "
+        f"Give the size that it was trained at with {option('size')}."
+    ) from errors[0]
 
 
 def convert_program(program: torch.export.ExportedProgram) -> onnx.ModelProto:
-    return _convert(program, ())
+    """Convert a program that torch.export made, or raise a ModelError."""
+    return _export(program, ())
 
 
-def _convert(network: Any, example: tuple[torch.Tensor, ...], **options: Any) -> onnx.ModelProto:
+def _input_shapes(
+    size: tuple[int, int], channels: Sequence[int], frames: int
+) -> list[tuple[int, ...]]:
+    """Return the shape of an image, and then of a flattened one, for each number of channels."""
+    height, width = size
+    shapes: list[tuple[int, ...]] = []
+    for count in channels:
+        stacked = count * frames
+        shapes.append((stacked, height, width))
+        shapes.append((stacked * height * width,))
+    return shapes
+
+
+def _export(
+    network: nn.Module | torch.export.ExportedProgram,
+    example: tuple[Tensor, ...],
+    dynamic_shapes: tuple[Any, ...] | None = None,
+) -> onnx.ModelProto:
     # The exporter remarks on torch's own internals, which no user can act on.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            converted = torch.onnx.export(network, example, dynamo=True, verbose=False, **options)
+            program = torch.onnx.export(
+                network, example, dynamo=True, verbose=False, dynamic_shapes=dynamic_shapes
+            )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ModelError(f"torch.onnx.export cannot convert the network: {cause}") from None
-    assert converted is not None
-    model: onnx.ModelProto = converted.model_proto
+        cause = error.__cause__ or error
+        first_line = str(cause).strip().splitlines()[0]
+        raise ModelError(f"torch.onnx.export cannot convert the network: {first_line}") from error
+
+    assert program is not None
+    model: onnx.ModelProto = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of this computer in them.
     return model

@@ -12,10 +12,13 @@ Network = onnx.ModelProto | torch.export.ExportedProgram | nn.Module
 
 @dataclass(frozen=True)
 class Source:
+    """A network as it was opened, before it is converted and taken apart."""
+
     network: Network
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """The fields of `Preprocessing` that the network's author states."""
     names: list[str] | None = None
+    """The class names that the author states, in the order of the outputs."""
     retrained: bool = False
     """Whether the weights are the user's, so that the author's statements may no longer hold."""
     scaling_known: bool = True
