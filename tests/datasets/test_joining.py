@@ -1,3 +1,5 @@
+import pkgutil
+import re
 from pathlib import Path
 
 import numpy as np
@@ -39,3 +41,20 @@ def test_the_foreign_label_has_one_spelling(tmp_path):
     np.savez(tmp_path / "set.npz", images=IMAGES[:1], labels=["(foreiGN)"])
     sets = [tmp_path / "set", table(tmp_path, "b.png,(FOREIGN)"), tmp_path / "set.npz"]
     assert labels(sets) == [FOREIGN] * 3
+
+
+def test_foreign_without_brackets_is_a_doubtful_label(tmp_path):
+    touch(tmp_path, "set/Foreign/a.png", "set/foreign_body/b.png")
+    np.savez(tmp_path / "set.npz", images=IMAGES[:1], labels=["foreign"])
+    listing = table(tmp_path, "c.png,FOREIGN\nd.png,(foreign)")
+    examples = open_set([tmp_path / "set", listing, tmp_path / "set.npz"])
+    doubts = {example.label: example.doubt for example in examples if example.doubt}
+    assert list(doubts) == ["Foreign", "FOREIGN", "foreign"]
+    assert all("with brackets: (foreign)" in doubt for doubt in doubts.values())
+
+
+def test_a_set_of_the_wrong_type_is_told_where_example_is():
+    with pytest.raises(DataError, match="A set is a path") as refusal:
+        open_set(IMAGES)
+    name = re.search(r"demur[\w.]+", str(refusal.value)).group()
+    assert pkgutil.resolve_name(name) is Example

@@ -92,8 +92,8 @@ def test_labels_that_only_look_alike_stay_apart():
 
 
 def test_classes_are_counted_in_one_short_line():
-    counted = class_counts(examples("dog", "cat", "cat", None, FOREIGN))
-    assert counted == "5 images: cat 2, dog 1, unlabelled 1, foreign 1"
+    counted = class_counts(examples("dog", "cat", "cat", None, FOREIGN, "foreign"))
+    assert counted == "6 images: cat 2, dog 1, foreign 1, unlabelled 1, (foreign) 1"
     many = class_counts(examples(*map(str, range(1000)), *map(str, range(999))))
     assert "980 more classes" in many
     assert many.endswith("999 1")

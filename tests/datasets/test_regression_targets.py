@@ -3,6 +3,7 @@ import struct
 import numpy as np
 import pytest
 
+from demur.datasets.labels import FOREIGN
 from demur.datasets.regression_targets import open_measured, target_of
 from demur.datasets.selection import Selection
 from demur.errors import DataError
@@ -71,3 +72,28 @@ def test_a_folder_takes_its_targets_from_its_table(tmp_path):
     (tmp_path / "a.png").touch()
     (tmp_path / "metadata.csv").write_text("file_name,angle\na.png,0.5\n")
     assert [target_of(example, [1])[0] for example in open_measured(tmp_path)] == [0.5]
+
+
+@pytest.mark.parametrize("cells", ["(foreign),(foreign)", "(Foreign),", "1,(foreign)"])
+def test_a_foreign_row_has_the_label_and_no_target(tmp_path, cells):
+    familiar, foreign = read(tmp_path, f"path,x,y\na.png,1,2\nb.png,{cells}\n", ["x", "y"])
+    assert familiar.label is None
+    assert familiar.target.tolist() == [1, 2]
+    assert foreign.label == FOREIGN
+    assert foreign.target is None
+
+
+@pytest.mark.parametrize("text", ["a.png,1\na.png,(foreign)", "a.png,(foreign)\na.png,1"])
+def test_an_image_is_not_both_foreign_and_measured(tmp_path, text):
+    with pytest.raises(DataError, match=r"a\.png is labelled \(foreign\), and also has a target"):
+        read(tmp_path, text)
+
+
+def test_a_foreign_row_counts_in_a_table_above_subfolders(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/a.png").touch()
+    (tmp_path / "run/b.png").touch()
+    (tmp_path / "set.csv").write_text("path,angle\nrun/a.png,1\nrun/b.png,(foreign)\n")
+    familiar, foreign = open_measured(tmp_path)
+    assert familiar.target.tolist() == [1]
+    assert foreign.label == FOREIGN

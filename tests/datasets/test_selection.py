@@ -1,8 +1,11 @@
+import logging
+
 import pytest
 
 from demur.datasets.selection import Selection
 from demur.datasets.sets import open_set
 from demur.errors import DataError
+from demur.system.spelling import command_line_spelling
 from tests.datasets.small_sets import labels, table, touch
 
 
@@ -46,3 +49,21 @@ def test_group_by_means_the_same_in_folders_and_tables(tmp_path, pattern, groups
 def test_a_wrong_selection_is_explained(tmp_path, selection, cause):
     with pytest.raises(DataError, match=cause):
         labels(table(tmp_path, "path,group\np1.png,p1\nb.png,\n"), **selection)
+
+
+def test_each_exclude_says_how_many_files_it_left_out(tmp_path, caplog):
+    folder = tmp_path / "set"
+    touch(folder, "cat/a.png", "cat/raw/b.png", "cat/raw/c.jpg", "notes.csv")
+    listing = table(tmp_path, "set/cat/a.png\nset/cat/raw/b.png\n")
+    with caplog.at_level(logging.INFO, "demur"), command_line_spelling():
+        open_set([folder, listing], Selection(["raw", "*.jpg", "notes.csv", "rwa"]))
+    assert caplog.messages == [
+        f"--exclude raw leaves out 2 files of {folder}.",
+        f"--exclude '*.jpg' leaves out 1 file of {folder}.",
+        f"--exclude notes.csv leaves out 1 file of {folder}.",
+        f"--exclude rwa matches no file in {folder}.",
+        f"--exclude raw leaves out 1 file of {listing}.",
+        f"--exclude '*.jpg' matches no file in {listing}.",
+        f"--exclude notes.csv matches no file in {listing}.",
+        f"--exclude rwa matches no file in {listing}.",
+    ]

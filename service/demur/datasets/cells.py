@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from demur.datasets.example import Example
-from demur.datasets.labels import as_label
+from demur.datasets.labels import as_label, doubt_about_foreign
 from demur.errors import DataError
 
 # What people, data libraries and spreadsheets write for a missing value.
@@ -37,7 +37,7 @@ def with_label(example: Example, cell: str) -> Example:
             "it is no label, empty those cells."
         )
         return replace(example, label=cell, doubt=doubt)
-    return replace(example, label=as_label(cell))
+    return replace(example, label=as_label(cell), doubt=doubt_about_foreign(cell, example.name))
 
 
 def refuse_several_labels(examples: Sequence[Example]) -> None:

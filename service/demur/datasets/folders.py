@@ -8,7 +8,7 @@ from pathlib import Path
 
 from demur.datasets.example import IMAGE_SUFFIXES, Example
 from demur.datasets.label_files import Reader, annotate_from, find_label_files, label_from
-from demur.datasets.labels import as_label, some
+from demur.datasets.labels import as_label, doubt_about_foreign, some
 from demur.datasets.layouts import parse_split_name, splits_among
 from demur.datasets.masks import PHOTO_FOLDER, refuse_masks
 from demur.datasets.selection import Exclusions
@@ -68,11 +68,11 @@ def read_folder(folder: Path, read_table: Reader, exclusions: Exclusions) -> lis
         return label_from(label_files, examples, read_table)
 
     _refuse_loose_images(root, files, label_files)
-    doubt = _doubt_about_classes(root, files)
-    examples = [
-        Example(str(file), file, as_label(name), doubt=doubt)
-        for file, name in class_folders.items()
-    ]
+    layout_doubt = _doubt_about_classes(root, files)
+    examples = []
+    for file, name in class_folders.items():
+        doubt = layout_doubt or doubt_about_foreign(name, str(file))
+        examples.append(Example(str(file), file, as_label(name), doubt=doubt))
     return annotate_from(label_files, examples, read_table)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from demur.datasets.example import Example, Target
 from demur.datasets.label_text import same_label
+from demur.datasets.labels import FOREIGN
 from demur.errors import DataError
 from demur.system.spelling import option
 
@@ -33,14 +34,14 @@ def parts_of(data: Data) -> list[Part]:
             return [examples]
         if not examples:
             return [part for item in sets for part in parts_of(item)]
-    raise DataError("A set is a path, a list of demur.images.example.Example, or a list of sets.")
+    raise DataError("A set is a path, a list of demur.datasets.example.Example, or a list of sets.")
 
 
 def join(examples: Iterable[Example]) -> list[Example]:
     """Return the examples in order, with those that name the same file merged into one.
 
     Raises:
-        DataError: One file has two labels, two groups or two targets.
+        DataError: One file has two labels, groups or targets, or is foreign and has a target.
     """
     joined: dict[Hashable, Example] = {}
     for position, example in enumerate(examples):
@@ -88,6 +89,9 @@ def _refuse_conflict(first: Example, second: Example) -> None:
         )
     if not _targets_agree(first.target, second.target):
         raise DataError(f"{name} has two different targets: keep one of them.")
+    has_target = first.target is not None or second.target is not None
+    if has_target and FOREIGN in (first.label, second.label):
+        raise DataError(f"{name} is labelled {FOREIGN}, and also has a target: keep one of them.")
 
 
 def _targets_agree(first: Target | None, second: Target | None) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from demur.datasets.example import Example
 from demur.datasets.joining import file_identity, join
 from demur.datasets.label_text import same_label
+from demur.datasets.labels import FOREIGN
 from demur.datasets.selection import Exclusions, exclude_option
 from demur.datasets.tables import TABLE_SUFFIXES, Table
 from demur.errors import DataError
@@ -168,6 +169,8 @@ def _refuse_contradiction(file: Path, rows: list[Example], examples: list[Exampl
 def _annotate(example: Example, row: Example | None) -> Example:
     if row is None:
         return example
+    if row.label == FOREIGN:  # Under its folder's name, the image would become familiar.
+        example = replace(example, label=FOREIGN, doubt=None)
     target = example.target if row.target is None else row.target
     return replace(example, group=row.group or example.group, target=target)
 

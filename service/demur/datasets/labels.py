@@ -154,6 +154,16 @@ def as_label(text: str) -> str:
     return FOREIGN if normalised(text) == FOREIGN else text
 
 
+def doubt_about_foreign(label: str, image: str) -> str | None:
+    """Return a doubt if an image's label is FOREIGN without its brackets."""
+    if f"({normalised(label)})" != FOREIGN:
+        return None
+    return (
+        f"The label {label!r} of {image} may be a class, or may mark images of no class. If it "
+        f"marks those, write it with brackets: {FOREIGN}."
+    )
+
+
 def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
     """Return the commonest spelling of each label, such as `cat` for `Cat`."""
     counts = Counter(labels)
@@ -178,7 +188,7 @@ def class_counts(examples: Sequence[Example]) -> str:
     if unlabelled:
         entries.append(f"unlabelled {unlabelled:,}")
     if foreign:
-        entries.append(f"foreign {foreign:,}")
+        entries.append(f"{FOREIGN} {foreign:,}")
 
     total = f"{len(examples):,} images"
     if any(example.group for example in examples):

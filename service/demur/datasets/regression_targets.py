@@ -12,7 +12,7 @@ from demur.datasets.arrays import NPZ_ERRORS
 from demur.datasets.cells import is_missing
 from demur.datasets.example import Example, Target
 from demur.datasets.joining import Data
-from demur.datasets.labels import some
+from demur.datasets.labels import FOREIGN, as_label, some
 from demur.datasets.selection import EVERYTHING, Selection
 from demur.datasets.sets import open_with, read_file
 from demur.datasets.tables import TABLE_SUFFIXES, Row, Table
@@ -33,6 +33,8 @@ def open_measured(
     data: Data, columns: Sequence[str] | None = (), selection: Selection = EVERYTHING
 ) -> list[Example]:
     """List a regression set's images, with their targets. IDX files have no targets.
+
+    A table's row with `(foreign)` in a target's cell gets that label, and no target.
 
     Args:
         data: One set or several, as for `open_set`.
@@ -139,8 +141,14 @@ def _read_table(path: Path, headings: Sequence[str] | None) -> list[Example]:
         files = tuple(table.image_in(row, column) for column in frame_columns)
         source = files if len(files) > 1 else files[0]
         cells = [table.cell(row.cells, column) for column in target_columns]
-        target = _parse_target(table, row, cells, decimal_comma)
-        examples.append(Example(str(files[0]), source, group=table.group_in(row), target=target))
+        if any(as_label(cell) == FOREIGN for cell in cells):
+            label = FOREIGN
+            target = None
+        else:
+            label = None
+            target = _parse_target(table, row, cells, decimal_comma)
+        group = table.group_in(row)
+        examples.append(Example(str(files[0]), source, label, group, target))
     return examples
 
 

@@ -4,6 +4,7 @@ Both kinds of pattern read a path from its end, so that they mean the same wheth
 reached through its folder, through a folder above, or through a table.
 """
 
+import logging
 import os
 import re
 import shlex
@@ -15,6 +16,8 @@ from demur.datasets.example import Example
 from demur.datasets.labels import FOREIGN
 from demur.errors import DataError
 from demur.system.spelling import on_command_line, option
+
+log = logging.getLogger("demur")
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,27 @@ EVERYTHING = Selection()
 
 
 class Exclusions:
-    """The globs that leave files out of one set, whose own folder is `root`."""
+    """The globs that leave files out of one set, whose folder is `root`, and what each matched."""
 
     def __init__(self, root: Path, globs: Sequence[str]) -> None:
         self._root = root
-        self._globs = globs
+        self._matched: dict[str, set[Path]] = {glob: set() for glob in globs}
 
     def leaves_out(self, file: Path) -> bool:
         """Return whether a glob matches the file, or a folder between the root and the file."""
-        return any(_matches(glob, file, self._root) for glob in self._globs)
+        globs = [glob for glob in self._matched if _matches(glob, file, self._root)]
+        for glob in globs:
+            self._matched[glob].add(file)
+        return len(globs) > 0
+
+    def log_counts(self, set_name: str) -> None:
+        """Log how many files each glob has left out, so that a mistyped one shows."""
+        for glob, files in self._matched.items():
+            if not files:
+                log.info("%s matches no file in %s.", exclude_option(glob), set_name)
+                continue
+            count = "1 file" if len(files) == 1 else f"{len(files):,} files"
+            log.info("%s leaves out %s of %s.", exclude_option(glob), count, set_name)
 
 
 def exclude_option(*globs: str) -> str:

@@ -64,8 +64,10 @@ def _open_part(read: Reader, part: Part, selection: Selection) -> list[Example]:
 
     examples = []
     for example in _read_part(read, part, exclusions):
-        if not any(exclusions.leaves_out(file) for file in example.files):
+        left_out = [file for file in example.files if exclusions.leaves_out(file)]
+        if not left_out:
             examples.append(example)
+    exclusions.log_counts(name)
 
     if not examples and selection.exclude:
         raise DataError(
