@@ -1,60 +1,92 @@
-"""Intervals for regression. Tensors are [B, C, P], and an unknown error is NaN."""
+"""Conformal intervals for regression, and the model of the errors' variance that scales them.
+
+Tensors are [B, C, P], for C outputs at each of P places, and an unknown error is NaN.
+"""
 
 import math
 
 import torch
 from torch import Tensor
 
-_STEPS = 200
-_LEAST_CONSTANT = 0.02
-"""Over the mean squared error, so that a few lucky images cannot make any answer certain."""
+_FITTING_STEPS = 200
+_MIN_CONSTANT_TERM = 0.02
+"""As a share of the mean squared error. A few lucky images must not make any answer certain."""
 
 
 def gaussian_nll(errors: Tensor, variance: Tensor) -> Tensor:
-    """[C]"""
-    return ((2 * math.pi * variance).log() + errors.square() / variance).nanmean((0, 2)) / 2
+    """Return each output's mean negative log-likelihood, [C], for Gaussian errors."""
+    log_normaliser = (2 * math.pi * variance).log()
+    squared_scores = errors.square() / variance
+    return (log_normaliser + squared_scores).nanmean((0, 2)) / 2
 
 
 def variance_terms(total: Tensor, mean: Tensor) -> Tensor:
-    """[3, B, C, P]. What an error's variance is made of. Errors often grow with the answer."""
+    """Return the terms, [3, B, C, P], of which an error's variance is a weighted sum.
+
+    They are a constant, the network's total variance, and the square of its answer, since errors
+    often grow with the answer.
+    """
     return torch.stack([torch.ones_like(total), total, mean.square()])
 
 
 def weighted(weights: Tensor, terms: Tensor) -> Tensor:
+    """Return the sum of `terms` [terms, B, C, P] under `weights` [terms, C]."""
     return (weights[:, None, :, None] * terms).sum(0)
 
 
 def fit_weights(errors: Tensor, terms: Tensor, given: Tensor | float = 0) -> Tensor:
-    """[terms, C]: the weights that, beside a `given` variance, make the errors likeliest.
+    """Return the weights, [terms, C], under which the errors are likeliest.
 
-    Each step multiplies the weights by a ratio of the gradient's two signs, so none turns negative.
+    Args:
+        errors: The differences between the answers and the truth.
+        terms: [terms, B, C, P], of which the first is the constant.
+        given: A variance that is added to the weighted sum as it is.
     """
-    squares, terms = errors.double().square(), terms.double()
-    typical = squares.nanmean((0, 2)).clamp(min=1e-20)
-    weights = typical / terms.mean((1, 3)).clamp(min=1e-30) / len(terms)
-    for _ in range(_STEPS):
+    squared_errors = errors.double().square()
+    is_known = squared_errors.isfinite()
+    terms = terms.double()
+    mean_squared_error = squared_errors.nanmean((0, 2)).clamp(min=1e-20)
+    least_constant = _MIN_CONSTANT_TERM * mean_squared_error
+
+    # At first, each term explains an equal part of the error.
+    mean_terms = terms.mean((1, 3)).clamp(min=1e-30)
+    weights = mean_squared_error / mean_terms / len(terms)
+    for _ in range(_FITTING_STEPS):
         variance = given + weighted(weights, terms)
-        shares = terms / variance * squares.isfinite()
-        ratio = (shares * squares / variance).nansum((1, 3)) / shares.sum((1, 3))
-        weights = weights * ratio.nan_to_num(0).sqrt()
-        weights[0] = weights[0].maximum(_LEAST_CONSTANT * typical)
+        shares = terms / variance * is_known
+        # The gradient is the difference of these two. Multiplying by the root of their ratio
+        # follows it, and turns no weight negative.
+        upward = (shares * squared_errors / variance).nansum((1, 3))
+        downward = shares.sum((1, 3))
+        weights = weights * (upward / downward).nan_to_num(0).sqrt()
+        weights[0] = weights[0].maximum(least_constant)
     return weights.float()
 
 
 def sorted_scores(errors: Tensor, variance: Tensor) -> Tensor:
-    """[B, C]: the errors in standard deviations, ascending.
+    """Return the sizes of the errors in standard deviations, as [B, C] with ascending columns.
 
-    The places of a dense output are far from independent, so they count as B, not as B × P.
+    The places of a dense output are far from independent, so they count as B, not as B × P: the
+    rows are B evenly spaced quantiles of the known scores.
     """
-    scores, count = (errors.abs() / variance.sqrt()).transpose(0, 1).flatten(1), len(errors)
+    images = len(errors)
+    scores = errors.abs() / variance.sqrt()
+    scores = scores.transpose(0, 1).flatten(1)  # [C, B P]
     known = scores.isfinite().sum(1, keepdim=True)
-    ranks = (torch.arange(1, count + 1, device=known.device) * known + count - 1) // count - 1
-    return scores.sort(1).values.gather(1, ranks.clamp(min=0)).T.contiguous()
+
+    # Row i, counted from 1, takes the score of rank ⌈i × known / B⌉. Integers keep that exact.
+    rows = torch.arange(1, images + 1, device=known.device)
+    ranks = (rows * known + images - 1) // images
+    indices = (ranks - 1).clamp(min=0)
+    ascending = scores.sort(1).values  # NaNs come last.
+    return ascending.gather(1, indices).T.contiguous()
 
 
 def conformal_rank(coverage: float, count: int) -> int:
-    """The row of `sorted_scores` that a new score stays within at least that often.
+    """Return the row of `sorted_scores` that a new score stays within, with chance `coverage`.
 
-    It is `count` or more where there are too few to show it.
+    The result is `count` or more where `count` scores are too few to show that coverage.
     """
-    return math.ceil((count + 1) * coverage - 1e-9) - 1
+    # The tolerance keeps rounding from pushing a whole number up to the next.
+    rank = math.ceil((count + 1) * coverage - 1e-9)
+    return rank - 1

@@ -1,4 +1,4 @@
-"""What share of familiar images should have a p-value in each of a few bands.
+"""The share of familiar images that should have a p-value in each of a few bands.
 
 The p-values come from n calibration scores, which cut the line into n + 1 gaps. A band of k gaps
 holds a share that is Beta(k, n + 1 − k): for one bundle it is never quite k / (n + 1), so a test
@@ -11,36 +11,59 @@ import numpy as np
 
 LEVELS = (0.01, 0.1, 0.25, 0.5, 1.0)
 _CONFIDENCE = 0.999
-_LEAST_EXCESS = 1.5
-"""Smaller shifts are real, but not worth waking anyone for."""
+_MIN_EXCESS = 1.5
+"""As a multiple of the expected share. Smaller shifts are real, but not worth waking anyone for."""
+_QUADRATURE_POINTS = 100_000
 
 
 class Band(NamedTuple):
+    """A range of p-values, and the share of familiar images that falls in it."""
+
     level: float
+    """The nominal upper end, which is one of `LEVELS`."""
     edge: float
     """The p-values below this are in the band, or in a lower one."""
     expected: float
     allowed: float
+    """A greater share than this is drift."""
 
 
 def bands(calibration_scores: int, strays: int = 0) -> list[Band]:
-    """`strays` more calibration images were beyond all of the scores, in the lowest band."""
+    """Return a band for each of the `LEVELS`, lowest first.
+
+    Args:
+        calibration_scores: How many scores the p-values come from.
+        strays: How many further calibration images lay beyond all of those scores. They count
+            in the lowest band.
+    """
     gaps = calibration_scores + 1
-    below = 0
-    result: list[Band] = []
+    total = gaps + strays
+    result = []
+    start = 0
     for level in LEVELS:
-        upto = min(gaps, max(below + 1, int(level * gaps + 1e-9)))
-        inside = upto - below if result else upto + strays
-        expected = inside / (gaps + strays)
-        allowed = max(_LEAST_EXCESS * expected, _beta_quantile(inside, gaps + strays - inside))
-        result.append(Band(level, (upto + 0.5) / gaps, expected, min(1.0, allowed)))
-        below = upto
+        # A band ends where a gap does, and has at least one gap while any are left.
+        nominal_end = int(level * gaps + 1e-9)
+        end = min(gaps, max(start + 1, nominal_end))
+        inside = end - start
+        if level == LEVELS[0]:
+            inside += strays
+
+        expected = inside / total
+        by_chance = _beta_quantile(inside, total - inside)
+        allowed = min(1.0, max(_MIN_EXCESS * expected, by_chance))
+        edge = (end + 0.5) / gaps
+        result.append(Band(level, edge, expected, allowed))
+        start = end
     return result
 
 
-def _beta_quantile(a: int, b: int) -> float:
-    """By summing the density, since serving does without SciPy."""
-    shares = (np.arange(100_000) + 0.5) / 100_000
-    logs = (a - 1) * np.log(shares) + (b - 1) * np.log1p(-shares)
-    mass = np.exp(logs - logs.max()).cumsum()
-    return float(shares[mass.searchsorted(_CONFIDENCE * mass[-1])])
+def _beta_quantile(alpha: int, beta: int) -> float:
+    """Return the `_CONFIDENCE` quantile of Beta(alpha, beta).
+
+    It sums the density, since serving does without SciPy.
+    """
+    shares = (np.arange(_QUADRATURE_POINTS) + 0.5) / _QUADRATURE_POINTS
+    log_density = (alpha - 1) * np.log(shares) + (beta - 1) * np.log1p(-shares)
+    cumulative = np.exp(log_density - log_density.max()).cumsum()
+    index = cumulative.searchsorted(_CONFIDENCE * cumulative[-1])
+    return float(shares[index])
