@@ -1,1 +1,1 @@
-"""Edits of ONNX graphs, and the runner that executes the result."""
+"""Edits of ONNX graphs. Only export needs them."""

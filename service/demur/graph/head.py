@@ -11,21 +11,20 @@ from onnx import ModelProto, NodeProto
 
 from demur.errors import ModelError
 from demur.graph.editing import Nodes, attributes_of, needed_for, node_title, probe, varying_tensors
+from demur.graph.inputs import fixed_batch_size, resized_batch
+from demur.graph.operators import AVERAGES, LINK_FUNCTIONS, RESHAPES
+from demur.graph.wiring import output_names, producers_of
+from demur.system.spelling import option
 
 LINEAR_OPERATORS = frozenset({"Gemm", "MatMul", "Conv"})
-_LINKS = frozenset({"Softmax", "LogSoftmax", "Sigmoid"})
-# Averaging commutes with a linear layer, so it may come on either side of one.
-_POOLS = frozenset({"GlobalAveragePool", "AveragePool", "ReduceMean"})
-_RESHAPES = frozenset(
-    {"Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-)
+_ANSWER_NAME = re.compile("logit|prob|score", re.IGNORECASE)
 
 log = logging.getLogger("demur")
 
 
 @dataclass(frozen=True)
 class Head:
-    """logits = weights @ [features, 1]."""
+    """A network's last linear layer: logits = weights @ [features, 1]."""
 
     source: str
     """The tensor that the layer reads."""
@@ -37,126 +36,196 @@ class Head:
 
     def features(self, nodes: Nodes) -> str:
         """Add the nodes that make `source` a matrix, with a row for each image."""
-        pooled = nodes.add("GlobalAveragePool", self.source) if self.convolutional else self.source
-        return nodes.add("Flatten", pooled)
+        tensor = self.source
+        if self.convolutional:
+            tensor = nodes.add("GlobalAveragePool", tensor)
+        return nodes.add("Flatten", tensor)
+
+
+@dataclass(frozen=True)
+class _AffineStep:
+    """A node that adds, subtracts, multiplies by or divides by a constant."""
+
+    node: NodeProto
+    constant: str
 
 
 def find_head(model: ModelProto, batch: NDArray[np.uint8]) -> Head:
-    """`batch` is any input. Of several outputs, the answer comes after embeddings."""
-    place = {name: index for index, node in enumerate(model.graph.node) for name in node.output}
+    """Return the linear layer behind the output that most likely holds the answer.
 
-    def merit(name: str) -> tuple[bool, int]:
-        return bool(re.search("logit|prob|score", name, re.IGNORECASE)), place.get(name, -1)
+    Args:
+        model: A network that takes pixels.
+        batch: Any images that the network can run on.
 
-    outputs, faults = [output.name for output in model.graph.output], []
-    for output in sorted(outputs, key=merit, reverse=True):
+    Raises:
+        ModelError: If no output comes from a linear layer with fixed weights.
+    """
+    outputs = output_names(model)
+    errors = []
+    for output in _likeliest_first(model, outputs):
         try:
-            head = _head_of(model, output, batch)
-        except ModelError as fault:
-            faults.append(fault)
-        else:
-            if len(outputs) > 1:
-                log.warning("Of the outputs %s, %r is taken as the answer.", outputs, output)
-            return head
-    raise faults[0]
+            head = _head_behind(model, output, batch)
+        except ModelError as error:
+            errors.append(error)
+            continue
+        if len(outputs) > 1:
+            log.warning("Of the outputs %s, %r is taken as the answer.", outputs, output)
+        return head
+    raise errors[0]
 
 
 def sigmoid_after(model: ModelProto, head: Head) -> NodeProto | None:
-    """A sigmoid that reads the head's logits, on the way to any of the outputs."""
+    """Return a sigmoid that reads the head's logits on the way to any output, if there is one."""
     reached = {head.layer_output or head.logits}
-    for node in needed_for([output.name for output in model.graph.output], model.graph.node):
-        if reached.isdisjoint(node.input) or node.op_type in {*LINEAR_OPERATORS, "Shape"}:
+    for node in needed_for(output_names(model), model.graph.node):
+        if reached.isdisjoint(node.input):
             continue
         if node.op_type == "Sigmoid":
             return node
-        reached.update(node.output)
+        if node.op_type not in LINEAR_OPERATORS and node.op_type != "Shape":
+            reached.update(node.output)
     return None
-
-
-def identity_head(model: ModelProto, tensor: str, batch: NDArray[np.uint8]) -> Head:
-    """Take a tensor's values as features that are their own logits."""
-    (values,) = probe(model, [tensor], batch)
-    if values.ndim < 2 or values[0].size != values.shape[1]:
-        raise ModelError(f"The network must end in pooled features, not in {values.shape[1:]}.")
-    width = values.shape[1]
-    return Head(tensor, False, tensor, np.eye(width, width + 1, dtype=np.float32))
-
-
-def _head_of(model: ModelProto, output: str, batch: NDArray[np.uint8]) -> Head:
-    producers = {name: node for node in model.graph.node for name in node.output}
-    varying = varying_tensors(model)
-    logits, pooled = output, False
-    node, arithmetic = producers[output], list[NodeProto]()
-    while node.op_type not in LINEAR_OPERATORS:
-        live = [name for name in node.input if name in varying]
-        before = producers.get(live[0]) if live else None
-        if before is None:
-            raise _no_head(node)
-        if node.op_type in _LINKS or (node.op_type == "Log" and before.op_type in _LINKS):
-            for step in arithmetic:  # Such as 1 − p, which turns the answer round.
-                if (
-                    step.op_type in ("Mul", "Div")
-                    and _operand(model, step, varying, batch).min() < 0
-                ):
-                    raise _no_head(step)
-            logits, arithmetic = live[0], []
-        elif _is_affine(node, live):
-            arithmetic.append(node)
-        elif node.op_type == "Relu" and pooled and before.op_type == "Conv":
-            # SqueezeNet rectifies its class maps before pooling, so no linear layer comes last.
-            return identity_head(model, logits, batch)
-        elif node.op_type not in _POOLS | _RESHAPES:
-            raise _no_head(node)
-        node, pooled = before, pooled or node.op_type in _POOLS
-    if not varying.isdisjoint(node.input[1:]):
-        raise _no_head(node)
-    weights = linear_weights(model, node, batch)
-    for step in reversed(arithmetic):
-        value = _operand(model, step, varying, batch)
-        if step.op_type in ("Add", "Sub"):
-            weights[:, -1] += value.ravel() * (1 if step.op_type == "Add" else -1)
-        else:
-            weights *= value.reshape(-1, 1) ** (1 if step.op_type == "Mul" else -1)
-    return Head(node.input[0], node.op_type == "Conv", logits, weights, node.output[0])
-
-
-def _is_affine(node: NodeProto, live: list[str]) -> bool:
-    if node.op_type in ("Sub", "Div"):
-        return live == node.input[:1]
-    return node.op_type in ("Add", "Mul") and len(live) == 1
 
 
 def linear_weights(
     model: ModelProto, node: NodeProto, batch: NDArray[np.uint8]
 ) -> NDArray[np.float32]:
-    """[outputs, inputs + 1], with the bias last."""
-    matrix, *bias = _constants(model, list(filter(None, node.input[1:])), batch)
+    """Return a linear layer's weights as [outputs, inputs + 1], with the bias last.
+
+    Raises:
+        ModelError: If the node is a convolution with a window or with groups.
+    """
+    parameters = [name for name in node.input[1:] if name]
+    matrix, *biases = _constant_values(model, parameters, batch)
     attributes = attributes_of(node)
     if node.op_type == "Conv":
-        if matrix[0, 0].size > 1 or attributes.get("group", 1) > 1:
+        has_window = matrix[0, 0].size > 1
+        if has_window or attributes.get("group", 1) > 1:
             raise _no_head(node)
         matrix = matrix.reshape(len(matrix), -1)
     elif not attributes.get("transB"):
         matrix = matrix.T
-    offsets = np.zeros(len(matrix)) + (bias[0].ravel() * attributes.get("beta", 1) if bias else 0)
-    return np.column_stack([matrix * attributes.get("alpha", 1), offsets]).astype(np.float32)
+
+    # Gemm computes alpha × input @ matrix + beta × bias.
+    matrix = matrix * attributes.get("alpha", 1)
+    bias = np.zeros(len(matrix))
+    if biases:
+        bias = bias + biases[0].ravel() * attributes.get("beta", 1)
+    return np.column_stack([matrix, bias]).astype(np.float32)
 
 
-def _operand(
-    model: ModelProto, node: NodeProto, varying: set[str], batch: NDArray[np.uint8]
-) -> NDArray[Any]:
-    return _constants(model, list(set(node.input) - varying), batch)[0]
+def _likeliest_first(model: ModelProto, outputs: list[str]) -> list[str]:
+    """Order outputs by name, and then by depth, since an answer comes after embeddings."""
+    depths = {name: depth for depth, node in enumerate(model.graph.node) for name in node.output}
+    deepest_first = sorted(outputs, key=lambda name: depths.get(name, -1), reverse=True)
+    named_as_answers = [name for name in deepest_first if _ANSWER_NAME.search(name)]
+    others = [name for name in deepest_first if name not in named_as_answers]
+    return named_as_answers + others
 
 
-def _constants(model: ModelProto, names: list[str], batch: NDArray[np.uint8]) -> list[NDArray[Any]]:
-    """Exporters wrap weights in transposes and casts, so let the runtime work them out."""
-    size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or 1
-    return probe(model, names, np.resize(batch, (size, *batch.shape[1:])))
+def _head_behind(model: ModelProto, output: str, batch: NDArray[np.uint8]) -> Head:
+    """Walk back from an output to a linear layer, and fold the arithmetic between into it."""
+    producers = producers_of(model)
+    varying = varying_tensors(model)
+    logits = output
+    steps: list[_AffineStep] = []
+    pooled = False
+
+    node = producers[output]
+    while node.op_type not in LINEAR_OPERATORS:
+        signals = [name for name in node.input if name in varying]
+        if not signals or signals[0] not in producers:
+            raise _no_head(node)
+        previous = producers[signals[0]]
+
+        if _is_link_function(node, previous):
+            _check_order_is_kept(model, steps, batch)
+            logits = signals[0]
+            steps = []
+        elif _is_affine(node, signals):
+            (constant,) = set(node.input) - varying
+            steps.append(_AffineStep(node, constant))
+        elif node.op_type in AVERAGES:
+            # Averaging commutes with a linear layer, so it may come on either side of one.
+            pooled = True
+        elif node.op_type == "Relu" and pooled and previous.op_type == "Conv":
+            # SqueezeNet rectifies its class maps before pooling, so no linear layer comes last.
+            return _identity_head(model, logits, batch)
+        elif node.op_type not in RESHAPES:
+            raise _no_head(node)
+        node = previous
+
+    if not varying.isdisjoint(node.input[1:]):
+        raise _no_head(node)
+    weights = linear_weights(model, node, batch)
+    for step in reversed(steps):
+        (constant_value,) = _constant_values(model, [step.constant], batch)
+        _fold_into(weights, step.node.op_type, constant_value)
+    return Head(
+        source=node.input[0],
+        convolutional=node.op_type == "Conv",
+        logits=logits,
+        weights=weights,
+        layer_output=node.output[0],
+    )
+
+
+def _is_link_function(node: NodeProto, previous: NodeProto) -> bool:
+    if node.op_type == "Log":
+        return previous.op_type in LINK_FUNCTIONS
+    return node.op_type in LINK_FUNCTIONS
+
+
+def _is_affine(node: NodeProto, signals: list[str]) -> bool:
+    if node.op_type in ("Sub", "Div"):
+        return signals == node.input[:1]
+    return node.op_type in ("Add", "Mul") and len(signals) == 1
+
+
+def _check_order_is_kept(
+    model: ModelProto, steps: list[_AffineStep], batch: NDArray[np.uint8]
+) -> None:
+    """Refuse arithmetic on probabilities that turns the answer round, such as 1 − p."""
+    for step in steps:
+        if step.node.op_type in ("Mul", "Div"):
+            (factors,) = _constant_values(model, [step.constant], batch)
+            if factors.min() < 0:
+                raise _no_head(step.node)
+
+
+def _fold_into(weights: NDArray[np.float32], operator: str, constant: NDArray[Any]) -> None:
+    """Change the weights, in place, so that the layer also does the arithmetic after it."""
+    if operator == "Add":
+        weights[:, -1] += constant.ravel()
+    elif operator == "Sub":
+        weights[:, -1] -= constant.ravel()
+    elif operator == "Mul":
+        weights *= constant.reshape(-1, 1)
+    else:
+        weights *= constant.reshape(-1, 1) ** -1
+
+
+def _identity_head(model: ModelProto, tensor: str, batch: NDArray[np.uint8]) -> Head:
+    """Return a head that takes a tensor's values as both the features and the logits."""
+    (values,) = probe(model, [tensor], batch)
+    if values.ndim < 2 or values[0].size != values.shape[1]:
+        raise ModelError(f"The network must end in pooled features, not in {values.shape[1:]}.")
+    width = values.shape[1]
+    weights = np.eye(width, width + 1, dtype=np.float32)
+    return Head(source=tensor, convolutional=False, logits=tensor, weights=weights)
+
+
+def _constant_values(
+    model: ModelProto, names: list[str], batch: NDArray[np.uint8]
+) -> list[NDArray[Any]]:
+    """Have the runtime work out constants, since exporters wrap them in transposes and casts."""
+    size = fixed_batch_size(model) or 1
+    return probe(model, names, resized_batch(batch, size))
 
 
 def _no_head(node: NodeProto) -> ModelError:
     return ModelError(
         f"The network's output comes through {node_title(node)}, "
         "not from a linear layer with fixed weights. Export the float network up to its logits, "
-        "or fit a layer to its output with --new-head."
+        f"or fit a layer to its output with {option('new_head', True)}."
     )

@@ -5,33 +5,37 @@ several heads. It walks back from the outputs to the nearest layers, and takes w
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto
 
 from demur.errors import ModelError
-from demur.graph.editing import Nodes, copied, inputs_of, needed_for, node_title, probe
+from demur.graph.editing import Nodes, copied, needed_for, node_title
+from demur.graph.operators import AVERAGES, LINK_FUNCTIONS, RESHAPES, STANDARD_DOMAINS
+from demur.graph.tracing import TracedGraph
+from demur.graph.wiring import output_names
+from demur.system.spelling import option
 
 _CONVOLUTIONS = frozenset({"Conv", "QLinearConv", "ConvInteger"})
-_READ_QUANTISED = frozenset({"QGemm", "QLinearMatMul", "QLinearConv"})
+_LAYERS_WITH_QUANTISED_INPUT = frozenset({"QGemm", "QLinearMatMul", "QLinearConv"})
 _LAYERS = (
     _CONVOLUTIONS
-    | _READ_QUANTISED
+    | _LAYERS_WITH_QUANTISED_INPUT
     | {"Gemm", "MatMul", "Einsum", "FusedMatMul", "MatMulNBits", "MatMulInteger"}
     | {"MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
 )
+
 # A quantised operator, such as QLinearAdd, goes by the name of its float form in these sets.
-_LINKS = frozenset({"Softmax", "LogSoftmax", "Sigmoid", "ArgMax", "TopK"})
-_POOLS = frozenset({"GlobalAveragePool", "AveragePool", "ReduceMean", "GlobalMaxPool"})
-_LINEAR_STEPS = frozenset(
-    {"Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-    | {"QuantizeLinear", "DequantizeLinear", "Add", "Sub", "Mul", "Div", "Neg"}
-)
+_SCORE_READERS = LINK_FUNCTIONS | {"ArgMax", "TopK"}
+_POOLS = AVERAGES | {"GlobalMaxPool"}
+_LINEAR_STEPS = RESHAPES | {"QuantizeLinear", "DequantizeLinear", "Add", "Sub", "Mul", "Div", "Neg"}
 _JOINS_AND_SPLITS = frozenset({"Concat", "Add", "Sub", "Sum", "Mean", "Split", "Slice", "Gather"})
 _SQUASHES = frozenset({"Tanh", "HardSigmoid", "Softplus", "Softsign", "Exp", "Log"})
-_KNOWN_DOMAINS = frozenset({"", "ai.onnx", "com.microsoft"})
+_ACTIVATIONS = _SQUASHES | {"Relu", "BatchNormalization"}
+
+_KNOWN_DOMAINS = STANDARD_DOMAINS | {"com.microsoft"}
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 _WIDEST_FEATURES = 4096
 """A wider input to a normalised layer is a flattened map, and the layer makes its embedding."""
@@ -41,124 +45,104 @@ _WIDEST_FEATURES = 4096
 class _Tail:
     """What lies between an output and the nearest layers."""
 
-    layers: list[NodeProto]
-    other_branches: list[str]
+    layers: list[NodeProto] = field(default_factory=list)
+    other_branches: list[str] = field(default_factory=list)
     """Vectors that are joined to the layers' outputs, and come from no layer."""
-    operators: set[str]
+    operators: set[str] = field(default_factory=set)
     """The kinds of node on the way."""
+
+    def has_any(self, operators: frozenset[str]) -> bool:
+        return not self.operators.isdisjoint(operators)
 
 
 def without_last_layers(
     model: ModelProto, batch: NDArray[np.uint8], classes: int | None
 ) -> tuple[ModelProto, str]:
-    """The model with a matrix of features added, and the name of that tensor.
+    """Return the model with a matrix of features added, and the name of that tensor.
 
-    A network with no last layer gives its own output. `classes` is the number of class names
-    that came with the network, if any did.
+    The features of a network with no last layer are its own output.
+
+    Args:
+        model: A network that takes pixels.
+        batch: Trial images, whose outputs help to tell class scores from features.
+        classes: The number of class names that came with the network, if any did.
 
     Raises:
-        ModelError: If an output may hold class scores, and no layer can be found behind them.
+        ModelError: If no output is a vector, or if one may hold class scores and no layer can be
+            found behind them.
     """
-    graph = _Graph(model, batch)
-    outputs = [output.name for output in model.graph.output]
+    graph = TracedGraph(model, batch)
+    outputs = output_names(model)
     vectors = [name for name in outputs if graph.is_vector(name)]
     if not vectors:
         shape = graph.value(outputs[0]).shape[1:]
         raise ModelError(f"The network must end in pooled features, not in {shape}.")
-    tails = [_head_of(graph, name, classes) for name in vectors]
-    heads = [tail for tail in tails if tail is not None]
-    # An embedding may be an output too, but its layer is not the last if a head reads it.
-    read = [graph.source(layer) for head in heads for layer in head.layers]
-    earlier = {node.output[0] for node in needed_for(read, model.graph.node)}
-    heads = [head for head in heads if any(x.output[0] not in earlier for x in head.layers)]
+
+    candidates = [_head_behind(graph, name, classes) for name in vectors]
+    heads = _last_heads(model, graph, [head for head in candidates if head is not None])
 
     nodes = Nodes("backbone")
+    # Layers that read the same tensor share their features.
     layers = {graph.source(layer): layer for head in heads for layer in head.layers}
-    parts = [_features_of(graph, layer, nodes) for layer in layers.values()]
-    parts += [_matrix(name, nodes) for head in heads for name in head.other_branches]
+    parts = [_input_features(graph, layer, nodes) for layer in layers.values()]
+    parts += [_as_matrix(name, nodes) for head in heads for name in head.other_branches]
     if not parts:
-        parts = [_matrix(vectors[0], nodes)]
-    features = parts[0] if len(parts) == 1 else nodes.add("Concat", *parts, axis=1)
+        features = _as_matrix(vectors[0], nodes)
+    elif len(parts) == 1:
+        features = parts[0]
+    else:
+        features = nodes.add("Concat", *parts, axis=1)
+
     result = copied(model)
     result.graph.node.extend(nodes.made)
     return result, features
 
 
-class _Graph:
-    """A model's wiring, and its tensors' values for a trial batch."""
-
-    def __init__(self, model: ModelProto, batch: NDArray[np.uint8]) -> None:
-        self._model = model
-        size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or len(batch)
-        self._batch = np.resize(batch, (size, *batch.shape[1:]))
-        self._values: dict[str, NDArray[np.generic]] = {}
-        self.producers = {name: node for node in model.graph.node for name in node.output}
-        self._signal = {model.graph.input[0].name}
-        for node in model.graph.node:
-            if node.op_type in ("Shape", "Size") or not self.signals(node):
-                continue
-            # The range that dynamic quantisation measures only rescales the signal.
-            measures = node.op_type == "DynamicQuantizeLinear"
-            self._signal.update(node.output[:1] if measures else node.output)
-
-    def signals(self, node: NodeProto) -> list[str]:
-        """The node's inputs that carry the image."""
-        read = node.input[:1] if node.op_type == "CastLike" else inputs_of(node)
-        return [name for name in read if name in self._signal]
-
-    def source(self, layer: NodeProto) -> str:
-        """The tensor that a layer reads, before any dynamic quantisation."""
-        (name,) = self.signals(layer)
-        producer = self.producers.get(name)
-        if producer is not None and producer.op_type == "DynamicQuantizeLinear":
-            return str(producer.input[0])
-        return name
-
-    def value(self, name: str) -> NDArray[np.generic]:
-        if name not in self._values:
-            self._values[name] = np.asarray(probe(self._model, [name], self._batch)[0])
-        return self._values[name]
-
-    def width(self, name: str) -> int:
-        return self.value(name).size // len(self._batch)
-
-    def is_vector(self, name: str) -> bool:
-        """Whether the tensor has one row of values an image."""
-        values = self.value(name)
-        if values.size == 0 or not np.issubdtype(values.dtype, np.number):
-            return False
-        return self.width(name) in (1, *values.shape)
+def _last_heads(model: ModelProto, graph: TracedGraph, heads: list[_Tail]) -> list[_Tail]:
+    """Leave out the heads that feed others, such as that of an embedding that is an output too."""
+    sources = [graph.source(layer) for head in heads for layer in head.layers]
+    upstream = {node.output[0] for node in needed_for(sources, model.graph.node)}
+    return [head for head in heads if any(layer.output[0] not in upstream for layer in head.layers)]
 
 
-def _head_of(graph: _Graph, output: str, classes: int | None) -> _Tail | None:
-    """The last layers behind an output, or None if the output is features already."""
-    tail = _tail_of(graph, output, scores=False)
-    has_link = not tail.operators.isdisjoint(_LINKS)
-    if has_link or graph.width(output) == classes or _sums_to_one(graph, output):
-        tail = _tail_of(graph, output, scores=True)
+def _head_behind(graph: TracedGraph, output: str, classes: int | None) -> _Tail | None:
+    """Return the last layers behind an output, or None if the output is features already."""
+    tail = _tail_behind(graph, output, holds_scores=False)
+    holds_scores = (
+        tail.has_any(_SCORE_READERS)
+        or graph.width(output) == classes
+        or _sums_to_one(graph, output)
+    )
+    if holds_scores:
+        tail = _tail_behind(graph, output, holds_scores=True)
         if not tail.layers:
             raise _no_last_layer(graph.producers[output])
         return tail
-    if not tail.layers:
-        return None
-    inputs = max(_input_width(graph, layer) for layer in tail.layers)
-    if "BatchNormalization" in tail.operators and inputs > _WIDEST_FEATURES:
-        return None
-    activated = not tail.operators.isdisjoint({"Relu", "BatchNormalization", *_SQUASHES})
-    # Quantisation folds a ReLU into the layer before it, and leaves only its clipping to show.
-    rectified = graph.value(output).astype(float).min() >= 0 and _is_quantised(graph, output)
-    windowed = any(_has_window(graph, layer) for layer in tail.layers)
-    if not (activated or rectified or windowed):
+    if tail.layers and not _ends_a_backbone(graph, output, tail):
         return tail
-    # Backbones end like this too, but theirs is a layer that keeps the width or adds to it.
-    return tail if graph.width(output) < inputs else None
+    return None
 
 
-def _tail_of(graph: _Graph, output: str, scores: bool) -> _Tail:
-    """Walk back to the nearest layers. Known class `scores` may come through any activation."""
-    layers: list[NodeProto] = []
-    other_branches: list[str] = []
-    passed: set[str] = set()
+def _ends_a_backbone(graph: TracedGraph, output: str, tail: _Tail) -> bool:
+    """Return whether the tail's layers make features, and not class scores."""
+    input_width = max(_input_width(graph, layer) for layer in tail.layers)
+    if "BatchNormalization" in tail.operators and input_width > _WIDEST_FEATURES:
+        return True
+
+    activated = tail.has_any(_ACTIVATIONS)
+    # Quantisation folds a ReLU into the layer before it, and leaves only its clipping to show.
+    lowest = graph.value(output).astype(float).min()
+    rectified = lowest >= 0 and _is_quantised(graph, output)
+    windowed = any(_has_window(graph, layer) for layer in tail.layers)
+    if activated or rectified or windowed:
+        # Heads end like this too, but a head's layer narrows its input.
+        return graph.width(output) >= input_width
+    return False
+
+
+def _tail_behind(graph: TracedGraph, output: str, holds_scores: bool) -> _Tail:
+    """Walk back to the nearest layers. Known class scores may come through any activation."""
+    tail = _Tail()
     seen: set[str] = set()
     # Each tensor goes with the vector at which its branch joined the others.
     waiting = [(output, output)]
@@ -167,99 +151,119 @@ def _tail_of(graph: _Graph, output: str, scores: bool) -> _Tail:
         if tensor in seen:
             continue
         seen.add(tensor)
+
         node = graph.producers.get(tensor)
-        signals = [] if node is None else graph.signals(node)
-        if node is not None and node.op_type in _LAYERS and len(signals) == 1:
-            layers.append(node)
-        elif node is not None and _passes(graph, node, scores, not passed.isdisjoint(_POOLS)):
-            passed.add(_kind(node))
-            waiting += [(name, name if len(signals) > 1 else branch) for name in reversed(signals)]
-        elif node is not None and _is_opaque(node):
+        if node is None:
+            tail.other_branches.append(branch)
+            continue
+
+        signals = graph.signals(node)
+        if node.op_type in _LAYERS and len(signals) == 1:
+            tail.layers.append(node)
+        elif _can_follow_last_layer(graph, node, holds_scores, pooled=tail.has_any(_POOLS)):
+            tail.operators.add(_float_operator(node))
+            joins_branches = len(signals) > 1
+            for name in reversed(signals):
+                waiting.append((name, name if joins_branches else branch))
+        elif _may_hide_a_layer(node):
             raise _no_last_layer(node)
         else:
-            other_branches.append(branch)
-    return _Tail(layers, other_branches, passed)
+            tail.other_branches.append(branch)
+    return tail
 
 
-def _passes(graph: _Graph, node: NodeProto, scores: bool, pooled: bool) -> bool:
-    """Whether the node can stand between a last layer and the output."""
-    kind = _kind(node)
+def _can_follow_last_layer(
+    graph: TracedGraph, node: NodeProto, holds_scores: bool, pooled: bool
+) -> bool:
+    """Return whether the node can stand between a last layer and the output.
+
+    `pooled` says whether a pool has been met between this node and the output.
+    """
+    operator = _float_operator(node)
     signals = graph.signals(node)
-    if len(signals) == 1 and kind in _LINKS | _POOLS | _LINEAR_STEPS | _SQUASHES:
+    if len(signals) == 1 and operator in _SCORE_READERS | _POOLS | _LINEAR_STEPS | _SQUASHES:
         return True
-    if kind == "BatchNormalization" and not pooled:
+    if operator == "BatchNormalization" and not pooled:
         return True
-    if kind == "Relu" and pooled:  # SqueezeNet rectifies its class maps.
+    if operator == "Relu" and pooled:  # SqueezeNet rectifies its class maps.
         return True
-    if kind in _JOINS_AND_SPLITS or (scores and not node.domain):
+    if operator in _JOINS_AND_SPLITS or (holds_scores and not node.domain):
         return bool(signals) and all(graph.is_vector(name) for name in signals)
     return False
 
 
-def _is_opaque(node: NodeProto) -> bool:
-    """Whether a layer could be hidden in the node."""
+def _may_hide_a_layer(node: NodeProto) -> bool:
     return node.domain not in _KNOWN_DOMAINS or node.op_type in _CONTROL_FLOW
 
 
-def _no_last_layer(node: NodeProto) -> ModelError:
-    return ModelError(
-        f"--new-head cannot find the last layer behind {node_title(node)}, and a head that was "
-        "fitted on old class scores would see little. Export the network up to its pooled "
-        "features, and give that file."
-    )
-
-
-def _kind(node: NodeProto) -> str:
+def _float_operator(node: NodeProto) -> str:
     return str(node.op_type).removeprefix("QLinear")
 
 
-def _sums_to_one(graph: _Graph, output: str) -> bool:
+def _sums_to_one(graph: TracedGraph, output: str) -> bool:
     rows = graph.value(output).reshape(-1, graph.width(output)).astype(float)
-    return bool(rows.min() >= 0 and np.allclose(rows.sum(1), 1, atol=1e-3))
+    return bool(rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-3))
 
 
-def _is_quantised(graph: _Graph, output: str) -> bool:
+def _is_quantised(graph: TracedGraph, output: str) -> bool:
+    """Return whether only linear steps and pools lie between integers and the output."""
     node = graph.producers[output]
     while node.op_type != "DequantizeLinear":
         if node.op_type not in _POOLS | _LINEAR_STEPS:
             return False
-        node = graph.producers[graph.signals(node)[0]]
+        signal = graph.signals(node)[0]
+        node = graph.producers[signal]
     return True
 
 
-def _has_window(graph: _Graph, layer: NodeProto) -> bool:
-    """Whether the layer is a convolution whose kernel covers more than one place."""
+def _has_window(graph: TracedGraph, layer: NodeProto) -> bool:
+    """Return whether the layer is a convolution whose kernel covers more than one position."""
     if layer.op_type not in _CONVOLUTIONS:
         return False
-    kernel = layer.input[3 if layer.op_type == "QLinearConv" else 1]
-    return math.prod(graph.value(kernel).shape[2:]) > 1
+    # QLinearConv takes its input's scale and zero point before its kernel.
+    kernel = layer.input[3] if layer.op_type == "QLinearConv" else layer.input[1]
+    window = graph.value(kernel).shape[2:]
+    return math.prod(window) > 1
 
 
-def _reads_whole_map(graph: _Graph, layer: NodeProto) -> bool:
-    """Whether a convolution is a fully connected layer in disguise, as in LeNet."""
+def _reads_whole_map(graph: TracedGraph, layer: NodeProto) -> bool:
+    """Return whether a convolution acts as a fully connected layer, as in LeNet."""
     return _has_window(graph, layer) and graph.is_vector(layer.output[0])
 
 
-def _input_width(graph: _Graph, layer: NodeProto) -> int:
+def _input_width(graph: TracedGraph, layer: NodeProto) -> int:
     source = graph.source(layer)
     if _reads_whole_map(graph, layer):
         return graph.width(source)
-    return int(graph.value(source).shape[1 if layer.op_type in _CONVOLUTIONS else -1])
+    channel_axis = 1 if layer.op_type in _CONVOLUTIONS else -1
+    return int(graph.value(source).shape[channel_axis])
 
 
-def _features_of(graph: _Graph, layer: NodeProto, nodes: Nodes) -> str:
-    """Add the nodes that make a layer's input a float matrix, averaged over its places."""
+def _input_features(graph: TracedGraph, layer: NodeProto, nodes: Nodes) -> str:
+    """Add the nodes that make a layer's input a float matrix, averaged over its positions."""
     source = graph.source(layer)
     tensor = source
-    if layer.op_type in _READ_QUANTISED:
-        tensor = nodes.add("DequantizeLinear", *layer.input[:3])
-    if not graph.is_vector(source) and not _reads_whole_map(graph, layer):
-        if layer.op_type not in _CONVOLUTIONS:
-            last = graph.value(source).ndim - 1
-            tensor = nodes.add("Transpose", tensor, perm=[0, last, *range(1, last)])
-        tensor = nodes.add("GlobalAveragePool", tensor)
-    return _matrix(tensor, nodes)
+    if layer.op_type in _LAYERS_WITH_QUANTISED_INPUT:
+        integers, scale, zero_point = layer.input[:3]
+        tensor = nodes.add("DequantizeLinear", integers, scale, zero_point)
+    if graph.is_vector(source) or _reads_whole_map(graph, layer):
+        return _as_matrix(tensor, nodes)
+
+    if layer.op_type not in _CONVOLUTIONS:
+        channel_axis = graph.value(source).ndim - 1
+        tensor = nodes.add("Transpose", tensor, perm=[0, channel_axis, *range(1, channel_axis)])
+    pooled = nodes.add("GlobalAveragePool", tensor)
+    return _as_matrix(pooled, nodes)
 
 
-def _matrix(tensor: str, nodes: Nodes) -> str:
-    return nodes.add("Flatten", nodes.add("Cast", tensor, to=TensorProto.FLOAT))
+def _as_matrix(tensor: str, nodes: Nodes) -> str:
+    floats = nodes.add("Cast", tensor, to=TensorProto.FLOAT)
+    return nodes.add("Flatten", floats)
+
+
+def _no_last_layer(node: NodeProto) -> ModelError:
+    return ModelError(
+        f"{option('new_head', True)} cannot find the last layer behind {node_title(node)}, and a "
+        "head that was fitted on old class scores would see little. Export the network up to its "
+        "pooled features, and give that file."
+    )

@@ -9,18 +9,22 @@ from onnx import ModelProto, NodeProto, TensorProto
 from demur.errors import ModelError
 from demur.graph.editing import Nodes, varying_tensors
 from demur.graph.head import linear_weights
+from demur.system.spelling import option
 
 _ELEMENTWISE = frozenset(
     {"Identity", "Dropout", "Add", "Sub", "Mul", "Div", "Pow", "BatchNormalization", "Clip"}
     | {"Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Erf", "Tanh", "Sigmoid"}
     | {"HardSigmoid", "HardSwish", "Softplus", "Softsign", "Mish", "Swish"}
 )
-_STEP = 2**-8
+_DIFFERENCE_STEP = 2**-8
 
 
 @dataclass(frozen=True)
 class InnerLayer:
-    """output = activation(weights @ [source, 1]). A bias added later is part of the activation."""
+    """A fully connected layer: output = activation(weights @ [source, 1]).
+
+    A bias that a later node adds counts as part of the activation.
+    """
 
     source: str
     linear_output: str
@@ -29,53 +33,83 @@ class InnerLayer:
     weights: NDArray[np.float32]
 
     def input_and_slopes(self, nodes: Nodes) -> list[str]:
-        """A central difference gives the slope of any activation, however it was exported."""
-        above, below = (self._activated(nodes, step) for step in (_STEP, -_STEP))
-        slopes = nodes.add(
-            "Div", nodes.add("Sub", above, below), nodes.constant(2 * _STEP, np.float32)
-        )
+        """Add the nodes that give the layer's input and its activation's slopes, as float32.
+
+        A central difference gives the slope of any activation, however it was exported.
+        """
+        above = self._shifted_activation(nodes, _DIFFERENCE_STEP)
+        below = self._shifted_activation(nodes, -_DIFFERENCE_STEP)
+        rise = nodes.add("Sub", above, below)
+        run = nodes.constant(2 * _DIFFERENCE_STEP, np.float32)
+        slopes = nodes.add("Div", rise, run)
         return [nodes.add("Cast", name, to=TensorProto.FLOAT) for name in (self.source, slopes)]
 
-    def _activated(self, nodes: Nodes, step: float) -> str:
-        def precise(name: str) -> str:
-            """float16 is too coarse for a difference."""
-            return names[name] if name in names else nodes.add("Cast", name, to=TensorProto.FLOAT)
+    def _shifted_activation(self, nodes: Nodes, shift: float) -> str:
+        """Add the nodes that compute activation(linear output + shift)."""
+        copies = {"": ""}  # An optional input that is left out stays so.
 
-        names = {"": ""}  # An optional input that is left out stays so.
-        step_size = nodes.constant(step, np.float32)
-        names[self.linear_output] = nodes.add("Add", precise(self.linear_output), step_size)
+        def as_float32(name: str) -> str:
+            # float16 is too coarse for a difference.
+            if name in copies:
+                return copies[name]
+            return nodes.add("Cast", name, to=TensorProto.FLOAT)
+
+        offset = nodes.constant(shift, np.float32)
+        copies[self.linear_output] = nodes.add("Add", as_float32(self.linear_output), offset)
         for node in self.activation:
-            inputs = node.input[:1] if node.op_type == "Dropout" else node.input
-            names[node.output[0]] = nodes.add(node.op_type, *map(precise, inputs))
+            originals = node.input[:1] if node.op_type == "Dropout" else node.input
+            inputs = [as_float32(name) for name in originals]
+            copies[node.output[0]] = nodes.add(node.op_type, *inputs)
             nodes.made[-1].attribute.extend(node.attribute)
-        return names[self.output]
+        return copies[self.output]
 
 
 def find_inner_layers(
     model: ModelProto, features: str, count: int, batch: NDArray[np.uint8]
 ) -> list[InnerLayer]:
-    """Walk back from the tensor that the last layer reads."""
-    varying, layers = varying_tensors(model), list[InnerLayer]()
-    needed, output, activation = {features}, features, []
+    """Return the fully connected layers that lead to `features`, from the last backwards.
+
+    Args:
+        model: A network that takes pixels.
+        features: The tensor that the last layer reads.
+        count: The number of layers to find.
+        batch: Any images that the network can run on.
+
+    Raises:
+        ModelError: If another kind of node comes before `count` layers are found.
+    """
+    varying = varying_tensors(model)
+    layers: list[InnerLayer] = []
+    output = features
+    needed = {output}
+    activation: list[NodeProto] = []
+
     for node in reversed(model.graph.node):
         if len(layers) == count:
             break
         if needed.isdisjoint(node.output):
             continue
-        needed -= set(node.output)
+        needed.difference_update(node.output)
+
         if node.op_type in _ELEMENTWISE:
-            activation.append(node)
-            needed |= varying.intersection(node.input)
+            activation.insert(0, node)
+            needed.update(varying.intersection(node.input))
         elif node.op_type in ("Gemm", "MatMul") and not needed:
-            weights = linear_weights(model, node, batch)
-            layers.append(
-                InnerLayer(node.input[0], node.output[0], activation[::-1], output, weights)
+            layer = InnerLayer(
+                source=node.input[0],
+                linear_output=node.output[0],
+                activation=activation,
+                output=output,
+                weights=linear_weights(model, node, batch),
             )
-            needed, output, activation = {node.input[0]}, node.input[0], []
+            layers.append(layer)
+            output = layer.source
+            needed = {output}
+            activation = []
         else:
-            most = len(layers) + 1
+            name = node.name or node.output[0]
             raise ModelError(
-                f"{node.op_type} node {node.name or node.output[0]!r} is not part of a fully "
-                f"connected layer, so --layers can be at most {most}."
+                f"{node.op_type} node {name!r} is not part of a fully connected layer, "
+                f"so {option('layers')} can be at most {len(layers) + 1}."
             )
     return layers

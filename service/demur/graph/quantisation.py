@@ -14,11 +14,12 @@ from onnxruntime.quantization import QuantType, quantize_static
 
 from demur.errors import ModelError
 from demur.graph.editing import replace_all
-from demur.graph.inputs import PIXELS, network_input
+from demur.graph.inputs import PIXELS, network_input, resized_batch
 from demur.graph.versions import OLDEST_FOR_INT8, at_least
 from demur.runtime.session import Session
+from demur.system.spelling import option
 
-_OF_TRANSFORMERS = {"LayerNormalization", "Softmax"}
+_TRANSFORMER_OPERATORS = frozenset({"LayerNormalization", "Softmax"})
 # A transformer's residual stream has a few huge values, which would leave no bits for the rest.
 _WEIGHTED_LAYERS_ONLY: dict[str, Any] = {
     "op_types_to_quantize": ["Conv", "Gemm", "MatMul"],
@@ -29,76 +30,109 @@ _WEIGHTED_LAYERS_ONLY: dict[str, Any] = {
 }
 
 
-class _Feed:
-    def __init__(self, images: NDArray[np.uint8], size: int) -> None:
-        self._batches = (
-            np.resize(images[start : start + size], (size, *images.shape[1:]))
-            for start in range(0, len(images), size)
-        )
+class _CalibrationReader:
+    """Hands images to onnxruntime's quantiser, one full batch at a time."""
+
+    def __init__(self, images: NDArray[np.uint8], batch_size: int) -> None:
+        self._remaining = images
+        self._batch_size = batch_size
 
     def get_next(self) -> dict[str, NDArray[np.uint8]] | None:
-        return next(({PIXELS: batch} for batch in self._batches), None)
+        if len(self._remaining) == 0:
+            return None
+        batch = self._remaining[: self._batch_size]
+        self._remaining = self._remaining[self._batch_size :]
+        return {PIXELS: resized_batch(batch, self._batch_size)}
 
 
 def quantised(graph: bytes, images: NDArray[np.uint8]) -> bytes:
-    """Each tensor's range is fixed from `images`. One found while serving would make an answer
-    depend on its batch."""
-    model = _prepared(onnx.load_from_string(graph))
-    operators = {node.op_type for node in model.graph.node}
-    if "DequantizeLinear" in operators:
-        raise _unsuitable("it is quantised already")
+    """Return the graph in int8, with each tensor's range fixed from `images`.
+
+    A range that was found while serving would make an answer depend on its batch.
+
+    Raises:
+        ModelError: If the graph is quantised already, or cannot be.
+    """
+    model = at_least(onnx.load_from_string(graph), OLDEST_FOR_INT8)
+    _prepare_for_quantiser(model)
+    if any(node.op_type == "DequantizeLinear" for node in model.graph.node):
+        raise _cannot_quantise("it is quantised already")
+
     with TemporaryDirectory() as folder, _without_advice():
+        path = Path(folder, "graph.onnx")
         try:
-            quantize_static(
-                model,
-                path := Path(folder, "graph.onnx"),
-                _Feed(images, network_input(model).batch or 1),
-                per_channel=True,
-                activation_type=QuantType.QUInt8,
-                nodes_to_exclude=[n.name for n in model.graph.node if n.name.startswith("demur/")],
-                **(_WEIGHTED_LAYERS_ONLY if operators & _OF_TRANSFORMERS else {}),
-            )
-            Session(result := path.read_bytes())
+            _write_quantised(model, images, path)
+            result = path.read_bytes()
+            Session(result)  # The quantiser can write a graph that the runtime refuses.
         except Exception as error:  # onnxruntime's errors share no narrower base.
-            raise _unsuitable(error) from None
-    weights = onnx.load_from_string(result).graph.initializer
-    if not any(w.data_type == onnx.TensorProto.INT8 and len(w.dims) > 1 for w in weights):
-        raise _unsuitable("no layer before the last has weights that can be")
+            raise _cannot_quantise(str(error)) from error
+
+    if not _has_int8_weights(onnx.load_from_string(result)):
+        raise _cannot_quantise("no layer before the last has weights that can be")
     return result
 
 
-def _prepared(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The quantiser tells nodes apart by name, and finds weights only among the initialisers."""
-    model, kept = at_least(model, OLDEST_FOR_INT8), []
+def _prepare_for_quantiser(model: onnx.ModelProto) -> None:
+    """Name every node, and turn constants into initialisers, in place.
+
+    The quantiser tells nodes apart by name, and finds weights only among the initialisers.
+    """
+    kept = []
     for index, node in enumerate(model.graph.node):
-        node.name = node.name or f"unnamed/{index}"
+        if not node.name:
+            node.name = f"unnamed/{index}"
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             model.graph.initializer.append(node.attribute[0].t)
             model.graph.initializer[-1].name = node.output[0]
         else:
             kept.append(node)
     replace_all(model.graph.node, kept)
-    return model
 
 
-def _unsuitable(cause: object) -> ModelError:
+def _write_quantised(model: onnx.ModelProto, images: NDArray[np.uint8], path: Path) -> None:
+    reader = _CalibrationReader(images, batch_size=network_input(model).batch or 1)
+    own_nodes = [node.name for node in model.graph.node if node.name.startswith("demur/")]
+    is_transformer = any(node.op_type in _TRANSFORMER_OPERATORS for node in model.graph.node)
+    restrictions = _WEIGHTED_LAYERS_ONLY if is_transformer else {}
+    quantize_static(
+        model,
+        path,
+        reader,
+        per_channel=True,
+        activation_type=QuantType.QUInt8,
+        nodes_to_exclude=own_nodes,
+        **restrictions,
+    )
+
+
+def _has_int8_weights(model: onnx.ModelProto) -> bool:
+    # Zero points are int8 too, but they have at most one axis.
+    return any(
+        tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) > 1
+        for tensor in model.graph.initializer
+    )
+
+
+def _cannot_quantise(cause: str) -> ModelError:
     return ModelError(
-        f"The network cannot be quantised ({cause}): give it in float32, or leave out --precision."
+        f"The network cannot be quantised ({cause}): give it in float32, "
+        f"or leave out {option('precision')}."
     )
 
 
 @contextmanager
 def _without_advice() -> Iterator[None]:
-    """The quantiser writes tips to the root logger, which would set up the caller's logging."""
-    root, silence = logging.getLogger(), logging.NullHandler()
+    """Silence the quantiser's tips to the root logger, which would set up the caller's logging."""
+    root = logging.getLogger()
+    null_handler = logging.NullHandler()
 
-    def is_grave(record: logging.LogRecord) -> bool:
+    def is_error(record: logging.LogRecord) -> bool:
         return record.levelno > logging.WARNING
 
-    root.addHandler(silence)
-    root.addFilter(is_grave)
+    root.addHandler(null_handler)
+    root.addFilter(is_error)
     try:
         yield
     finally:
-        root.removeFilter(is_grave)
-        root.removeHandler(silence)
+        root.removeFilter(is_error)
+        root.removeHandler(null_handler)

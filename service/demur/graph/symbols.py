@@ -11,21 +11,26 @@ from demur.graph.editing import Nodes
 
 @dataclass(frozen=True)
 class Symbol:
-    """A tensor in a graph under construction."""
+    """A tensor in a graph under construction. Each operation on it adds a node to `nodes`."""
 
     name: str
     nodes: Nodes
 
-    def apply(self, operator: str, *others: "Operand", **attributes: Any) -> "Symbol":
-        names = (self.beside(other).name for other in others)
-        return Symbol(self.nodes.add(operator, self.name, *names, **attributes), self.nodes)
+    def apply(self, operator: str, *operands: "Operand", **attributes: Any) -> "Symbol":
+        """Add a node that reads this tensor and then `operands`, and return its output."""
+        names = [self.as_symbol(operand).name for operand in operands]
+        output = self.nodes.add(operator, self.name, *names, **attributes)
+        return Symbol(output, self.nodes)
 
-    def beside(self, operand: "Operand") -> "Symbol":
-        """Numbers and arrays become float constants, and lists become integer ones."""
+    def as_symbol(self, operand: "Operand") -> "Symbol":
+        """Return the operand as a tensor in this symbol's graph.
+
+        Numbers and arrays become float constants, and lists become integer ones.
+        """
         if isinstance(operand, Symbol):
             return operand
-        kind = np.int64 if isinstance(operand, list) else np.float32
-        return Symbol(self.nodes.constant(operand, kind), self.nodes)
+        dtype = np.int64 if isinstance(operand, list) else np.float32
+        return Symbol(self.nodes.constant(operand, dtype), self.nodes)
 
     def square(self) -> "Symbol":
         return self * self
@@ -40,7 +45,7 @@ class Symbol:
         return self.apply("Sub", other)
 
     def __rsub__(self, other: float) -> "Symbol":
-        return self.beside(other) - self
+        return self.as_symbol(other) - self
 
     def __mul__(self, other: "Operand") -> "Symbol":
         return self.apply("Mul", other)

@@ -4,9 +4,9 @@ Exporters write SiLU as x × sigmoid(x), and GELU as a longer chain. The factors
 independent, so a whole chain that reads one tensor is integrated as one function.
 """
 
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,56 +19,94 @@ SMOOTH = frozenset(
 )
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Neg", "Max", "Min"})
 _KINKED = frozenset({"Relu", "LeakyRelu", "PRelu", "Abs", "Clip", "HardSigmoid"})
+_WHOLE_EXPONENTS = (2, 3, 4)
+
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(7)
+_PROBABILITIES = _WEIGHTS / _WEIGHTS.sum()
 _CENTRE = len(_POINTS) // 2
 
 
-class _Curve(NamedTuple):
+@dataclass(frozen=True)
+class _Curve:
+    """A tensor that is an elementwise function of one other tensor, its root."""
+
     root: str
     values: list[Symbol]
     """The tensor, for each of the root's quadrature points. Stacked, they take more memory."""
 
 
 class Curves:
+    """Follows chains of elementwise nodes, and integrates those that have no exact rule."""
+
     def __init__(self) -> None:
         self._curves: dict[str, _Curve] = {}
 
     def follow(self, step: Step) -> Moments | None:
-        """The moments of a node that needs quadrature; None if its own rule will do."""
-        names = [name for name in step.node.input if name in step.shapes]
-        roots = {self._curves[name].root if name in self._curves else name for name in names}
-        if len(roots) > 1 or not _is_pointwise(step):
+        """Record a node, and return its moments if it needs quadrature rather than a rule."""
+        varying_inputs = [name for name in step.node.input if name in step.shapes]
+        roots = {self._root(name) for name in varying_inputs}
+        if len(roots) > 1 or not _is_elementwise_everywhere(step):
             return None
-        inputs = (self._values(step, index) for index in range(len(step.inputs)))
-        values = [step.again(*at_point) for at_point in zip(*inputs, strict=True)]
-        self._curves[step.node.output[0]] = _Curve(roots.pop(), values)
-        smooth = len(names) > 1 or step.node.op_type in SMOOTH | {"Pow"}
-        return _integrated(values) if smooth else None
 
-    def _values(self, step: Step, index: int) -> list[Symbol]:
-        name, operand = step.node.input[index], step.inputs[index]
+        inputs = [self._at_each_point(step, index) for index in range(len(step.inputs))]
+        values = [step.repeat(*operands) for operands in zip(*inputs, strict=True)]
+        self._curves[step.node.output[0]] = _Curve(roots.pop(), values)
+
+        # The rules take inputs to be independent, which two with one root are not.
+        has_dependent_inputs = len(varying_inputs) > 1
+        if has_dependent_inputs or step.node.op_type in SMOOTH or step.node.op_type == "Pow":
+            return _integrate(values)
+        return None
+
+    def _root(self, name: str) -> str:
+        return self._curves[name].root if name in self._curves else name
+
+    def _at_each_point(self, step: Step, index: int) -> list[Symbol]:
+        """Return an input's value at each quadrature point."""
+        operand = step.inputs[index]
         if isinstance(operand, Symbol):
-            return [step.mean(index) if name else operand] * len(_POINTS)
+            constant = step.mean(index) if step.has_input(index) else operand
+            return [constant] * len(_POINTS)
+
+        name = step.node.input[index]
         if name not in self._curves:
-            mean, std = operand.mean, operand.variance.sqrt()
-            points = [mean if n == _CENTRE else std * z + mean for n, z in enumerate(_POINTS)]
-            self._curves[name] = _Curve(name, points)
+            self._curves[name] = _Curve(name, _quadrature_points(operand))
         return self._curves[name].values
 
 
-def _integrated(values: list[Symbol]) -> Moments:
-    """As departures from the centre, which are exactly zero where the variance is."""
-    centre, weights = values[_CENTRE], _WEIGHTS / _WEIGHTS.sum()
-    departures = [(x - centre, w) for x, w in zip(values, weights, strict=True) if x is not centre]
-    weighted = [(departure, departure * weight) for departure, weight in departures]
-    shift = reduce(add, (part for _, part in weighted))
-    squares = reduce(add, (departure * part for departure, part in weighted))
-    return Moments(centre + shift, (squares - shift.square()).apply("Relu"))
+def _quadrature_points(moments: Moments) -> list[Symbol]:
+    std = moments.variance.sqrt()
+    points = []
+    for index, z in enumerate(_POINTS):
+        if index == _CENTRE:
+            points.append(moments.mean)
+        else:
+            points.append(std * z + moments.mean)
+    return points
 
 
-def _is_pointwise(step: Step) -> bool:
-    """And defined for every real number, since the points may fall anywhere."""
-    kind = step.node.op_type
-    if kind == "Pow":
-        return not step.variance(1) and bool(np.isin(step.value(1), (2, 3, 4)).all())
-    return not step.variance(1) if kind == "Div" else kind in SMOOTH | _ARITHMETIC | _KINKED
+def _integrate(values: list[Symbol]) -> Moments:
+    """Return the moments of a function from its values at the quadrature points.
+
+    The sums are of departures from the centre, which are exactly zero where the variance is.
+    """
+    centre = values[_CENTRE]
+    off_centre = [index for index in range(len(values)) if index != _CENTRE]
+    departures = {index: values[index] - centre for index in off_centre}
+    weighted = {index: departures[index] * _PROBABILITIES[index] for index in off_centre}
+    shift = reduce(add, weighted.values())
+    mean_square = reduce(add, (departures[index] * weighted[index] for index in off_centre))
+
+    mean = centre + shift
+    variance = mean_square - shift.square()
+    return Moments(mean, variance.apply("Relu"))
+
+
+def _is_elementwise_everywhere(step: Step) -> bool:
+    """Return whether the node is elementwise, and defined wherever the points may fall."""
+    operator = step.node.op_type
+    if operator == "Pow":
+        return not step.varies(1) and bool(np.isin(step.value(1), _WHOLE_EXPONENTS).all())
+    if operator == "Div":
+        return not step.varies(1)
+    return operator in SMOOTH | _ARITHMETIC | _KINKED

@@ -2,55 +2,93 @@
 
 import math
 
-from demur.graph.adf.step import Moments, Rule, Step
+from demur.graph.adf.step import TINY, Moments, Rule, Step
+from demur.graph.symbols import Symbol
 
-_TINY = 1e-24
+_EXPONENTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
+_SMALLEST_BASE = 1e-6
+"""Keeps the slope of a root or a reciprocal finite at zero."""
 
 
 def _softmax(step: Step) -> Moments:
-    """∂pᵢ/∂xⱼ is pᵢ(δᵢⱼ − pⱼ). No variable between 0 and 1 has a variance above p(1 − p)."""
+    """Convert a softmax by its derivative, ∂pᵢ/∂xⱼ = pᵢ(δᵢⱼ − pⱼ)."""
     mean, variance = step.source
-    shares = step.on(mean)
-    others = (shares.square() * variance).apply("ReduceSum", [step.attribute("axis", -1)])
-    spread = shares.square() * ((1 - shares * 2) * variance + others)
-    return Moments(shares, spread.apply("Min", shares * (1 - shares)).apply("Relu"))
+    axis = step.attribute("axis", -1)
+    p = step.apply_to(mean)
+    shared = (p.square() * variance).apply("ReduceSum", [axis])
+    first_order = p.square() * ((1 - p * 2) * variance + shared)
+    # No variable between 0 and 1 has a variance above p(1 − p).
+    bounded = first_order.apply("Min", p * (1 - p))
+    return Moments(p, bounded.apply("Relu"))
 
 
-def _normalisation(step: Step) -> Moments:
-    """The noise adds to the divisor, and the part of it that shifts or scales all is removed."""
-    (mean, variance), rank = step.source, len(step.input_shape)
-    by_layer = step.node.op_type == "LayerNormalization"
-    axes = list(range(step.attribute("axis", -1) % rank if by_layer else 2, rank))
-    scale, *bias = (step.mean(index) for index in (1, 2) if step.has(index))
-    if not by_layer:
-        scale, *bias = (x.apply("Reshape", [-1] + [1] * len(axes)) for x in (scale, *bias))
+def _layer_normalisation(step: Step) -> Moments:
+    source = step.source
+    rank = len(step.input_shape)
+    first_axis = step.attribute("axis", -1) % rank
+    scale = step.mean(1)
+    bias = step.mean(2) if step.has_input(2) else None
+    return _normalised(step, source, list(range(first_axis, rank)), scale, bias)
+
+
+def _instance_normalisation(step: Step) -> Moments:
+    source = step.source
+    axes = list(range(2, len(step.input_shape)))
+    scale = step.mean(1)
+    bias = step.mean(2)
+    per_channel = [-1] + [1] * len(axes)
+    scale = scale.apply("Reshape", per_channel)
+    bias = bias.apply("Reshape", per_channel)
+    return _normalised(step, source, axes, scale, bias)
+
+
+def _normalised(
+    step: Step, source: Moments, axes: list[int], scale: Symbol, bias: Symbol | None
+) -> Moments:
+    """Return the moments after standardising over the last `axes`, scaling and shifting.
+
+    The noise adds to the divisor, and the part of it that shifts or scales all values is removed.
+    """
+    mean, variance = source
+    epsilon = step.attribute("epsilon", 1e-5)
+    count = math.prod(step.input_shape[axis] for axis in axes)
+
     centred = mean - mean.apply("ReduceMean", axes)
     noise = variance.apply("ReduceMean", axes)
-    power = centred.square().apply("ReduceMean", axes) + noise + step.attribute("epsilon", 1e-5)
-    standard = centred / power.sqrt()
-    leverage = (standard.square() + 1) / math.prod(step.input_shape[axes[0] :])
-    kept = (variance + leverage * (noise - variance * 2)).apply("Relu")
-    return Moments(sum(bias, standard * scale), kept / power * scale.square())
+    power = centred.square().apply("ReduceMean", axes) + noise + epsilon
+    standardised = centred / power.sqrt()
+    leverage = (standardised.square() + 1) / count
+    residual_variance = (variance + leverage * (noise - variance * 2)).apply("Relu")
+
+    output_mean = standardised * scale
+    if bias is not None:
+        output_mean = output_mean + bias
+    return Moments(output_mean, residual_variance / power * scale.square())
 
 
-def _length(step: Step) -> Moments:
+def _l2_norm(step: Step) -> Moments:
     mean, variance = step.source
-    length = step.on((mean.square() + variance).sqrt())
-    return Moments(length, (step.on(mean * variance.sqrt()) / (length + _TINY)).square())
+    root_mean_squares = (mean.square() + variance).sqrt()
+    norm = step.apply_to(root_mean_squares)
+    std = step.apply_to(mean * variance.sqrt()) / (norm + TINY)
+    return Moments(norm, std.square())
 
 
 def _power(step: Step) -> Moments:
     mean, variance = step.source
-    exponent = step.mean(1) if step.has(1) else mean.beside(_EXPONENTS[step.node.op_type])
-    slope = mean.apply("Abs").apply("Max", 1e-6).apply("Pow", exponent - 1) * exponent
+    operator = step.node.op_type
+    exponent = step.mean(1) if operator == "Pow" else mean.as_symbol(_EXPONENTS[operator])
+    base = mean.apply("Abs").apply("Max", _SMALLEST_BASE)
+    slope = base.apply("Pow", exponent - 1) * exponent
     return Moments(mean.apply("Pow", exponent), variance * slope.square())
 
 
-_EXPONENTS = {"Sqrt": 0.5, "Reciprocal": -1.0}
-
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("LayerNormalization", "InstanceNormalization"), _normalisation),
-    **dict.fromkeys(("Pow", *_EXPONENTS), _power),
-    "ReduceL2": _length,
+    "InstanceNormalization": _instance_normalisation,
+    "LayerNormalization": _layer_normalisation,
+    "Pow": _power,
+    "Reciprocal": _power,
+    "ReduceL2": _l2_norm,
     "Softmax": _softmax,
+    "Sqrt": _power,
 }

@@ -189,7 +189,7 @@ def test_every_rule_has_a_case():
 @pytest.mark.parametrize(
     ("nodes", "cause"),
     [
-        ("y = LRN<size = 3>(x)", "LRN node 'y'.*no rule.*--dropout"),
+        ("y = LRN<size = 3>(x)", "LRN node 'y'.*no rule.*dropout=True in place of adf=True"),
         (HALVES + "y = Pow(a, b)", "Pow node 'y'.*depend on the image"),
     ],
 )
