@@ -1,20 +1,29 @@
-"""Replace a folder so that a reader, or a crash, sees the whole old one or the whole new one."""
+"""Replace a folder so that a reader, or a crash, sees the whole old one or the whole new one.
+
+The new folder is written under a hidden name, and then exchanged with the old one in one step.
+Where the file system cannot do that, the old folder is first set aside as `.NAME.old`, and readers
+find it there with `current` until the new one has its name.
+"""
 
 import ctypes
 import fcntl
-import itertools
 import os
 import re
 import secrets
 import shutil
 import stat
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_ACL_ATTRIBUTES = ("system.posix_acl_access", "system.posix_acl_default")
+from demur.bundle.permissions import inherit_permissions
+
+# Linux's constants for `renameat2`.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+_VISIBLE = "[!.]*"
+_NUMBERED_NAME = re.compile(r"(?P<name>.+)@(?P<number>\d+)")
 
 
 def replace_folder(path: Path, files: dict[str, bytes], check: Callable[[], None]) -> None:
@@ -23,127 +32,144 @@ def replace_folder(path: Path, files: dict[str, bytes], check: Callable[[], None
     The folder behind a link is someone's copy for rolling back, so it stays as it is: the new one
     is written beside it, and the link is pointed there.
 
-    `check` is called just before the swap, while other writers wait. If it raises, nothing changes.
+    Args:
+        path: The folder, or a link to it. It need not exist yet.
+        files: The content of each file, by name.
+        check: Called just before the swap, while other writers wait. If it raises, nothing changes.
+
+    Raises:
+        OSError: If the folder cannot be written.
     """
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     with _locked(path.parent, path.resolve().parent):
         old = current(path)
-        if path.is_symlink() and any(old.glob("[!.]*")):
+        if path.is_symlink() and any(old.glob(_VISIBLE)):
             target = _next_target(path)
-            with _staged(path.parent / target, files, old) as new:
-                check()
-                _swap(new, path.parent / target)
-            _point(path, target)
+            _install(path.parent / target, files, old, check)
+            _repoint(path, target)
         else:
-            folder = path.resolve()
-            with _staged(folder, files, old) as new:
-                check()
-                _swap(new, folder)
+            _install(path.resolve(), files, old, check)
 
 
 def current(folder: Path) -> Path:
-    """Where a swap takes two steps and has stopped between them, the folder that it set aside."""
-    aside = None if folder.exists() else _set_aside(folder.resolve())
-    return aside if aside and aside.exists() else folder
+    """Return the folder to read: `folder`, or the one set aside by a swap that is half done."""
+    if folder.exists():
+        return folder
+    aside = _aside_path(folder.resolve())
+    return aside if aside.exists() else folder
 
 
 def folders_in(parent: Path) -> set[Path]:
-    """Without hidden ones, but with those that only `current` finds."""
-    set_aside = (parent / child.stem[1:] for child in parent.glob(".?*.old"))
-    return {*parent.glob("[!.]*"), *set_aside}
+    """Return the visible entries of `parent`, and the folders that only `current` finds."""
+    folders = set(parent.glob(_VISIBLE))
+    for aside in parent.glob(".?*.old"):
+        folders.add(parent / aside.stem.removeprefix("."))
+    return folders
 
 
 @contextmanager
 def _locked(*folders: Path) -> Iterator[None]:
-    """Locks on the folders themselves leave no file behind, and end with a killed process."""
-    # Each is taken once and in one order, so that writers cannot deadlock.
-    by_identity = {(folder.stat().st_dev, folder.stat().st_ino): folder for folder in folders}
+    """Lock the folders themselves, which leaves no file behind and ends with a killed process."""
+    by_inode = {}
+    for folder in folders:
+        status = folder.stat()
+        by_inode[status.st_dev, status.st_ino] = folder
+
     with ExitStack() as stack:
-        for identity in sorted(by_identity):
-            descriptor = os.open(by_identity[identity], os.O_RDONLY)
+        # Each lock is taken once and in one order, so that writers cannot deadlock.
+        for inode in sorted(by_inode):
+            descriptor = os.open(by_inode[inode], os.O_RDONLY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
 
 
-@contextmanager
-def _staged(folder: Path, files: dict[str, bytes], old: Path) -> Iterator[Path]:
-    """A hidden folder of `files` beside `folder`. Whatever has its name afterwards is deleted."""
-    new = _hidden_beside(folder)
+def _install(folder: Path, files: dict[str, bytes], old: Path, check: Callable[[], None]) -> None:
+    """Write the files to a hidden folder with the permissions of `old`, and name it `folder`."""
+    staging = _temporary_path(folder)
     replacing = old.exists()
     # It stays private until its files have the old ones' permissions.
-    new.mkdir(mode=0o700 if replacing else 0o777)
+    staging.mkdir(mode=0o700 if replacing else 0o777)
     try:
         for name, content in files.items():
-            with (new / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            _write_durably(staging / name, content)
         if replacing:
-            _inherit_permissions(old, new)
-        _flush(new)
-        yield new
+            inherit_permissions(old, staging)
+        _sync_folder(staging)
+        check()
+        _swap(staging, folder)
     finally:
-        _delete(new)
-
-
-def _inherit_permissions(old: Path, new: Path) -> None:
-    """A file that is new to the folder follows the most private of the old ones."""
-    old_files = {file.name: file for file in sorted(old.glob("[!.]*")) if file.is_file()}
-    if old_files:
-        most_private = min(old_files.values(), key=lambda file: file.stat().st_mode.bit_count())
-        for file in new.iterdir():
-            _copy_permissions(old_files.get(file.name, most_private), file)
-    _copy_permissions(old, new)
-
-
-def _copy_permissions(old: Path, new: Path) -> None:
-    status = old.stat()
-    with suppress(OSError):  # Only a member of the group may.
-        os.chown(new, -1, status.st_gid)
-    if sys.platform == "linux":
-        # An access control list inherited from the parent could admit more than the old one did.
-        for attribute in _ACL_ATTRIBUTES:
-            with suppress(OSError):  # There is none.
-                os.removexattr(new, attribute)
-    if new.stat().st_gid == status.st_gid:
-        shutil.copystat(old, new)  # Unlike `copymode`, this brings the access control list.
-        os.utime(new)
-    else:
-        # The group's rights would pass to other people, so all get only what all had.
-        common = status.st_mode & (status.st_mode >> 3) & stat.S_IRWXO
-        new.chmod((status.st_mode & stat.S_IRWXU) | (common << 3) | common)
-    with suppress(OSError):  # Only root may.
-        os.chown(new, status.st_uid, -1)
+        # After a failure this is the new folder, and after an exchange it is the old one.
+        _delete(staging)
 
 
 def _swap(new: Path, folder: Path) -> None:
-    if not (folder.exists() and _exchange(new, folder)):
-        if folder.exists():
-            _delete(_set_aside(folder))
-            folder.rename(_set_aside(folder))
+    aside = _aside_path(folder)
+    if not folder.exists():
         new.rename(folder)
-    _flush(folder.parent)
-    if _set_aside(folder).exists():
+    elif not _exchange(new, folder):
+        _delete(aside)
+        folder.rename(aside)
+        new.rename(folder)
+    _sync_folder(folder.parent)
+
+    if aside.exists():
         # It is renamed first, so that `current` can never find half of it.
-        _delete(_set_aside(folder).rename(_hidden_beside(folder)))
+        discarded = aside.rename(_temporary_path(folder))
+        _delete(discarded)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths in one step, and return whether the system and the file system could."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    status: int = renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+    return status == 0
 
 
 def _next_target(link: Path) -> Path:
-    """`NAME@2` follows `NAME`, and `NAME@3` follows that. A relative link stays relative."""
+    """Return an unused target for the link: `NAME@2` follows `NAME`, and `NAME@3` follows that.
+
+    The target of a relative link is relative too.
+    """
     target = link.readlink()
-    numbered = re.fullmatch(r"(.+)@(\d+)", target.name)
-    name = numbered[1] if numbered else target.name
-    first = int(numbered[2]) + 1 if numbered else 2
-    candidates = (target.with_name(f"{name}@{number}") for number in itertools.count(first))
-    return next(path for path in candidates if not os.path.lexists(current(link.parent / path)))
+    numbered = _NUMBERED_NAME.fullmatch(target.name)
+    if numbered:
+        name = numbered["name"]
+        number = int(numbered["number"])
+    else:
+        name = target.name
+        number = 1
+
+    while True:
+        number += 1
+        candidate = target.with_name(f"{name}@{number}")
+        if not os.path.lexists(current(link.parent / candidate)):
+            return candidate
 
 
-def _point(link: Path, target: Path) -> None:
-    new = _hidden_beside(link)
-    new.symlink_to(target)
-    new.replace(link)
-    _flush(link.parent)
+def _repoint(link: Path, target: Path) -> None:
+    """Point a link at another target in one step."""
+    new_link = _temporary_path(link)
+    new_link.symlink_to(target)
+    new_link.replace(link)
+    _sync_folder(link.parent)
+
+
+def _write_durably(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    """Write the folder's list of entries to the disk."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # Not every file system can.
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def _delete(folder: Path) -> None:
@@ -152,23 +178,11 @@ def _delete(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _hidden_beside(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
+    """Return a hidden, random name beside `path`."""
     return path.with_name(f".{path.name}-{secrets.token_hex(4)}")
 
 
-def _set_aside(folder: Path) -> Path:
+def _aside_path(folder: Path) -> Path:
+    """Return where the old folder waits while a swap takes two steps."""
     return folder.with_name(f".{folder.name}.old")
-
-
-def _flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    with suppress(OSError):  # Not every file system can.
-        os.fsync(descriptor)
-    os.close(descriptor)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two paths in one step, where the system and the file system can."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    arguments = _AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE
-    return rename is not None and rename(*arguments) == 0
