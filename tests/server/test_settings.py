@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import traceback
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import demur
+from demur.cli import main
 from demur.cli.arguments import parser
 from demur.errors import DemurError
 from demur.server.settings import Settings, read_settings
@@ -46,13 +48,13 @@ def test_an_option_overrides_its_variable_and_that_the_default(monkeypatch):
         ({"DEMUR_API_KEYS_FILE": "missing"}, {}, "Cannot read missing"),
         ({"DEMUR_API_KEYS_FILE": "blank"}, {"api_keys": [SECRET]}, "blank holds no API keys"),
         ({"DEMUR_API_KEYS_FILE": "commas"}, {}, "more than commas"),
-        ({}, {"api_keys_file": ""}, "--api-keys-file is set but holds no API keys"),
+        ({}, {"api_keys_file": ""}, "`api_keys_file` is set but holds no API keys"),
         ({}, {"api_keys": []}, "api_keys is set but holds no API keys"),
         ({}, {"api_keys": [""]}, "unusable API key"),
         ({}, {"api_keys": [SECRET.encode()]}, "unusable API key"),
         ({}, {"api_keys": SECRET}, "must be a list"),
         ({}, {"api_key": SECRET}, "no option 'api_key'"),
-        ({"DEMUR_API_KEYS": SECRET}, {"port": 70000}, "--port must be at most 65535"),
+        ({"DEMUR_API_KEYS": SECRET}, {"port": 70000}, "`port` must be at most 65535"),
     ],
 )
 def test_a_mistake_is_refused_without_showing_a_key(
@@ -80,3 +82,12 @@ def test_the_command_reports_a_mistake_in_the_variables_log_format_and_without_t
     result = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert "--workers must be at least 0" in json.loads(result.stderr.splitlines()[-1])["message"]
     assert "torch" not in result.stderr
+
+
+def test_a_worker_spells_an_option_as_its_caller_did(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    folder = str(tmp_path / "file/review")
+    assert main(["serve", "--port", "0", "--workers", "1", "--review-dir", folder]) == 1
+    assert f"Cannot write in --review-dir {folder}:" in capsys.readouterr().err
+    with pytest.raises(DemurError, match=re.escape(f"Cannot write in review_dir={folder!r}:")):
+        demur.serve(port=0, workers=1, review_dir=folder)

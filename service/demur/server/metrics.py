@@ -1,121 +1,200 @@
 """What Prometheus scrapes. Counts add up over workers, and over replicas."""
 
+import collections
 import os
-from bisect import bisect, bisect_left
-from collections import Counter as Tally
-from collections.abc import Sequence
+from bisect import bisect
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, values
+from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from demur.bundle.manifest import MOST_CLASSES_COUNTED
 from demur.predictor import Predictor
 from demur.schema import Answer
+from demur.server.prometheus import BatchHistogram
+from demur.server.settings import METRICS_FOLDER_VARIABLE
 from demur.uncertainty.ood.drift import bands
 
-SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
-OTHER_CLASSES = "(other)"
+_OTHER_CLASSES = "(other)"
 _SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _VERDICTS = ("accepted", "ambiguous", "unfamiliar", "ambiguous_and_unfamiliar")
-
-
-def keep_values_in_slot(slot: int) -> None:
-    """A worker carries on in the files of the one it replaces, so dead workers leave none."""
-    values.ValueClass = values.MultiProcessValue(lambda: slot)  # type: ignore[no-untyped-call]
-
-
-class _Histogram(Histogram):
-    def observe_all(self, amounts: Sequence[float]) -> None:
-        """One write to the shared file for each bucket, instead of two for each amount."""
-        self._sum.inc(sum(amounts))
-        buckets = [bisect_left(self._upper_bounds, amount) for amount in amounts]
-        for bucket in set(buckets):
-            self._buckets[bucket].inc(buckets.count(bucket))
+_IMAGE_STAGES = ("decode", "queue", "total")
+_BATCH_STAGES = ("features", "uncertainty")
+_WATCHED_STATUSES = (200, 500, 503)
 
 
 class Metrics:
+    """The service's metrics, which workers share through files if there is a supervisor."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        shared = SHARED_FOLDER_VARIABLE in os.environ
-        if shared:
+        self._own_registry: CollectorRegistry | None = self.registry
+        if METRICS_FOLDER_VARIABLE in os.environ:
+            # The collector reads every worker's files, so this worker must not register its own.
             MultiProcessCollector(self.registry)  # type: ignore[no-untyped-call]
-        own = None if shared else self.registry
+            self._own_registry = None
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"demur_{name}", meaning, labels, registry=own)
-
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"demur_{name}", meaning, labels, registry=own, multiprocess_mode="sum")
-
-        def histogram(
-            name: str, meaning: str, buckets: Sequence[float], *labels: str
-        ) -> _Histogram:
-            return _Histogram(f"demur_{name}", meaning, labels, registry=own, buckets=buckets)
-
+        requests = self._counter("requests", "HTTP requests.", "route", "status")
         # Looking up a label set costs more than counting does.
-        self.requests = cache(counter("requests", "HTTP requests.", "route", "status").labels)
-        self.predictions = counter("predictions", "Images answered.", "model", "verdict")
-        self.classes = counter("classes", "Images by their best guess.", "model", "class")
-        self.familiarity = counter("familiarity", "Images by familiarity.", "model", "up_to")
-        self.loads = counter("bundle_loads", "Bundles that a worker tried.", "model", "result")
-        self.reviews = counter("review_images", "Images chosen for review.", "model", "result")
-        self.stages = histogram(
+        self.request_counter = cache(requests.labels)
+        self.predictions = self._counter("predictions", "Images answered.", "model", "verdict")
+        self.classes = self._counter("classes", "Images by their best guess.", "model", "class")
+        self.familiarity = self._counter("familiarity", "Images by familiarity.", "model", "up_to")
+        self.bundle_loads = self._counter(
+            "bundle_loads", "Bundles that a worker tried.", "model", "result"
+        )
+        self._review_images = self._counter(
+            "review_images", "Images chosen for review.", "model", "result"
+        )
+        self.stages = self._histogram(
             "stage_seconds",
             "Time in each stage: features and uncertainty per batch, the others per image.",
             _SECONDS,
             "model",
             "stage",
         )
-        self.batch_size = histogram(
-            "batch_size", "Images run together.", (1, 2, 4, 8, 16, 32, 64), "model"
+        self.batch_size = self._histogram(
+            "batch_size", "Images run together.", _BATCH_SIZES, "model"
         )
-        self.queue_depth = gauge("queue_depth", "Decoded images waiting for the network.", "model")
-        self.workers = gauge("workers", "Worker processes.")
-        self.workers.set(1)
+        self.queue_depth = self._gauge(
+            "queue_depth", "Decoded images waiting for the network.", "model"
+        )
+        self._gauge("workers", "Worker processes.").set(1)
+
+    def expect_requests(self, routes: Iterable[str]) -> None:
+        """Start these routes' counters at zero, so that a rate sees the first of each status."""
+        for route in routes:
+            for status in _WATCHED_STATUSES:
+                self.request_counter(route, status)
+
+    def count_review_image(self, model: str, result: str) -> None:
+        """Count an image that was chosen for review."""
+        self._review_images.labels(model, result).inc()
 
     def exposition(self) -> bytes:
+        """Return all metrics in Prometheus's text format."""
         return generate_latest(self.registry)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"demur_{name}", meaning, labels, registry=self._own_registry)
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(
+            f"demur_{name}", meaning, labels, registry=self._own_registry, multiprocess_mode="sum"
+        )
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: Sequence[float], *labels: str
+    ) -> BatchHistogram:
+        return BatchHistogram(
+            f"demur_{name}", meaning, labels, registry=self._own_registry, buckets=buckets
+        )
 
 
 class ModelMetrics:
-    """One version's series. All exist from the start, so that rates see the first event."""
+    """The series of one version of a model. All start at zero, so that rates see a first event."""
 
     def __init__(self, metrics: Metrics, predictor: Predictor) -> None:
-        model, manifest = predictor.name, predictor.manifest
-        self._verdicts = {name: metrics.predictions.labels(model, name) for name in _VERDICTS}
-        self._of_images, self._of_batches = (
-            {stage: metrics.stages.labels(model, stage) for stage in stages}
-            for stages in (("decode", "queue", "total"), ("features", "uncertainty"))
-        )
-        self._batch_size = metrics.batch_size.labels(model)
+        model = predictor.name
+        manifest = predictor.manifest
+        self.predictor = predictor
         self.bands = bands(manifest.familiarity_scores, manifest.strays.calibration)
-        self._edges = [band.edge for band in self.bands]
-        self._bands = [metrics.familiarity.labels(model, f"{b.level:g}") for b in self.bands]
-        self._classes: list[Counter] = []
+        self._band_edges = [band.edge for band in self.bands]
+        self._band_counters = [
+            metrics.familiarity.labels(model, f"{band.level:g}") for band in self.bands
+        ]
+        self._verdict_counters = {
+            verdict: metrics.predictions.labels(model, verdict) for verdict in _VERDICTS
+        }
+        self._stages = {
+            stage: metrics.stages.labels(model, stage) for stage in _IMAGE_STAGES + _BATCH_STAGES
+        }
+        self._batch_size = metrics.batch_size.labels(model)
+        self._class_counters: list[Counter] = []
         if not manifest.regression:
             common = manifest.calibration and manifest.calibration.common_classes
             named = set(common or range(MOST_CLASSES_COUNTED))
-            self._classes = [
-                metrics.classes.labels(model, label if index in named else OTHER_CLASSES)
+            self._class_counters = [
+                metrics.classes.labels(model, label if index in named else _OTHER_CLASSES)
                 for index, label in enumerate(manifest.labels)
             ]
 
-    def record(self, batch: Sequence[Answer]) -> None:
-        if not batch:
+    def record_batch(self, answers: Sequence[Answer]) -> None:
+        """Count the answers for images that were run together."""
+        if not answers:
             return
-        self._batch_size.observe(len(batch))
-        latencies: list[Any] = [answer["latency_ms"] for answer in batch]
-        for stage, histogram in self._of_batches.items():
-            histogram.observe(latencies[0][stage] / 1e3)
-        for stage, histogram in self._of_images.items():
-            histogram.observe_all([latency[stage] / 1e3 for latency in latencies])
+        self._batch_size.observe(len(answers))
+        self._record_latencies(answers)
+        self._record_verdicts(answers)
+        self.record_familiarity([answer["familiarity"] for answer in answers])
+
+    def record_familiarity(self, familiarities: Iterable[float]) -> None:
+        """Count images in the bands that the drift alert reads."""
+        indices = [bisect(self._band_edges, familiarity) for familiarity in familiarities]
+        _increment([self._band_counters[index] for index in indices])
+
+    def _record_latencies(self, answers: Sequence[Answer]) -> None:
+        latencies: list[Any] = [answer["latency_ms"] for answer in answers]
+        for stage in _BATCH_STAGES:
+            self._stages[stage].observe(latencies[0][stage] / 1e3)
+        for stage in _IMAGE_STAGES:
+            self._stages[stage].observe_all([latency[stage] / 1e3 for latency in latencies])
+
+    def _record_verdicts(self, answers: Sequence[Any]) -> None:
         counters = []
-        for answer in batch:
-            counters.append(self._verdicts["_and_".join(answer["reasons"]) or "accepted"])
-            counters.append(self._bands[bisect(self._edges, answer["familiarity"])])
-            if "class_index" in answer:
-                counters.append(self._classes[answer["class_index"]])  # type: ignore[typeddict-item]
-        for counter, count in Tally(counters).items():
-            counter.inc(count)
+        for answer in answers:
+            verdict = "_and_".join(answer["reasons"]) or "accepted"
+            counters.append(self._verdict_counters[verdict])
+            if self._class_counters:
+                counters.append(self._class_counters[answer["class_index"]])
+        _increment(counters)
+
+
+def version_gauges(
+    in_service: Sequence[ModelMetrics], rejected: frozenset[str]
+) -> list[GaugeMetricFamily]:
+    """Return the gauges that describe the versions now in service.
+
+    They are made afresh for each scrape, since in the shared files they would outlive a version.
+
+    Args:
+        in_service: The metrics of each model's present version.
+        rejected: The names of the models whose bundles on disk cannot be served.
+    """
+    info = _model_gauge("model_info", "The version in service.", "version")
+    rejections = _model_gauge("bundle_rejected", "1 while the bundle on disk cannot be served.")
+    flags = _model_gauge("expected_share", "Of images flagged, by calibration.", "reason")
+    expected = _model_gauge(
+        "familiarity_expected", "The share of familiar images in a band.", "up_to"
+    )
+    allowed = _model_gauge(
+        "familiarity_allowed", "The largest share in a band that is no drift.", "up_to"
+    )
+    for name in rejected:
+        rejections.add_metric([name], 1)
+    for model in in_service:
+        name = model.predictor.name
+        manifest = model.predictor.manifest
+        if name not in rejected:
+            rejections.add_metric([name], 0)
+        info.add_metric([name, manifest.version], 1)
+        for reason, share in manifest.expected_flags.items():
+            flags.add_metric([name, reason], share)
+        for band in model.bands:
+            expected.add_metric([name, f"{band.level:g}"], band.expected)
+            allowed.add_metric([name, f"{band.level:g}"], band.allowed)
+    return [info, rejections, flags, expected, allowed]
+
+
+def _model_gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"demur_{name}", meaning, labels=["model", *labels])
+
+
+def _increment(counters: list[Counter]) -> None:
+    """Add one to a counter for each time that it is listed, with one write for each counter."""
+    for counter, count in collections.Counter(counters).items():
+        counter.inc(count)

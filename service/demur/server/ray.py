@@ -6,30 +6,38 @@ import torch
 from ray import serve
 from starlette.types import ASGIApp
 
-from demur.server.http.app import Service
+from demur.server.http.app import Application
 from demur.server.settings import read_settings
 
 # Ray's own limit of five would leave nothing to batch. demur bounds its queue itself.
-_REQUESTS_A_REPLICA = 1024
+_REQUESTS_PER_REPLICA = 1024
 
 
 def application(arguments: dict[str, Any]) -> Any:
-    """`arguments` are `replicas`, each one's `cpus` and `gpus`, and the fields of `Settings`."""
+    """Return the service as a Ray Serve application.
+
+    Args:
+        arguments: `replicas`, each replica's `cpus` and `gpus`, and the fields of `Settings`.
+
+    Raises:
+        DemurError: A setting is unknown or not valid.
+    """
     options = dict(arguments)
-    replicas, threads = int(options.pop("replicas", 1)), int(options.pop("cpus", 1))
-    resources = {"num_cpus": threads, "num_gpus": float(options.pop("gpus", 0))}
+    replicas = int(options.pop("replicas", 1))
+    cpus = int(options.pop("cpus", 1))
+    gpus = float(options.pop("gpus", 0))
     # Ray owns the port, and on Kubernetes DEMUR_PORT may hold a Service's URL.
     settings = read_settings({"port": 0} | options)
 
     def build() -> ASGIApp:
         torch.set_num_threads(1)
-        return Service(settings, threads)
+        return Application(settings, threads=cpus)
 
     deployment = serve.deployment(
         serve.ingress(build)(),
         name="demur",
         num_replicas=replicas,
-        max_ongoing_requests=_REQUESTS_A_REPLICA,
-        ray_actor_options=resources,
+        max_ongoing_requests=_REQUESTS_PER_REPLICA,
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
     )
     return deployment.bind()

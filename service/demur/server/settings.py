@@ -11,19 +11,22 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from demur.errors import DemurError
 from demur.system.hardware import usable_cores, usable_memory
+from demur.system.spelling import option
 from demur.system.text import read_lines
 
 FINISH_SECONDS = 25
 """How long requests under way may take, once the port has closed."""
 CLOSING_SECONDS = 0.3
-"""For connections that were being made at that moment to reach a worker."""
+"""How long connections that were being made when the port closed get to reach a worker."""
+METRICS_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+"""The variable that tells prometheus_client where the workers keep their metrics."""
 
 LogFormat = Literal["text", "json"]
 
 _PREFIX = "DEMUR_"
 _MOST_AUTOMATIC_WORKERS = 8
 _WORKER_MIB = 768
-"""Beside `memory_mib`."""
+"""What a worker needs beside `memory_mib`."""
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
@@ -105,20 +108,22 @@ class Settings(BaseSettings):
 
 
 def option_name(field: str) -> str:
+    """Return the flag of `demur serve` that sets a field."""
     return "--" + field.replace("_", "-")
 
 
 def variable_name(field: str) -> str:
+    """Return the environment variable that sets a field."""
     return _PREFIX + field.upper()
 
 
 def environment_values() -> dict[str, Any]:
-    """What the variables say, by field and not yet validated."""
+    """Return what the environment variables say, by field and not yet validated."""
     return EnvSettingsSource(Settings)()
 
 
 def read_settings(options: Mapping[str, Any]) -> Settings:
-    """The settings to serve with, with every API key gathered and the number of workers settled.
+    """Return the settings, with every API key gathered and the number of workers settled.
 
     An option that is not None overrides its variable, except that keys add up.
 
@@ -133,17 +138,18 @@ def read_settings(options: Mapping[str, Any]) -> Settings:
     try:
         settings = Settings(**given)
     except ValidationError as error:
-        raise DemurError(_explain(error.errors()[0], given)) from error
+        fault = error.errors()[0]
+        raise DemurError(_explain(fault, given)) from error
     settled = {
         "api_keys": _gather_keys(settings, given_keys),
-        "workers": settings.workers or _fitting_workers(settings),
+        "workers": settings.workers or _automatic_worker_count(settings),
     }
     return settings.model_copy(update=settled)
 
 
 def _explain(fault: ErrorDetails, given: Mapping[str, Any]) -> str:
     field = str(fault["loc"][0])
-    name = option_name(field) if field in given else variable_name(field)
+    name = option(field) if field in given else variable_name(field)
     if fault["type"] == "greater_than_equal":
         return f"{name} must be at least {fault['ctx']['ge']:g}, not {fault['input']}."
     if fault["type"] == "less_than_equal":
@@ -152,7 +158,7 @@ def _explain(fault: ErrorDetails, given: Mapping[str, Any]) -> str:
 
 
 def _gather_keys(settings: Settings, given_keys: Any) -> tuple[str, ...]:
-    """The keys of the variable, the keyword and the file."""
+    """Return the keys of the variable, the keyword and the file together."""
     keys = _checked_keys(settings.api_keys, variable_name("api_keys"))
     if given_keys is not None:
         keys += _checked_keys(given_keys, "api_keys")
@@ -165,12 +171,12 @@ def _gather_keys(settings: Settings, given_keys: Any) -> tuple[str, ...]:
         return keys
 
     # An empty source is most likely a secret that failed to arrive, not a wish for an open service.
-    variables = map(variable_name, ("api_keys", "api_keys_file"))
+    variables = [variable_name("api_keys"), variable_name("api_keys_file")]
     empty_sources = [variable for variable in variables if variable in os.environ]
     if given_keys is not None:
         empty_sources.append("api_keys")
     if settings.api_keys_file is not None:
-        empty_sources.append(option_name("api_keys_file"))
+        empty_sources.append(option("api_keys_file"))
     if empty_sources:
         raise DemurError(
             f"{empty_sources[0]} is set but holds no API keys: fill it in, or leave it unset to "
@@ -197,8 +203,9 @@ def _is_key(key: object) -> bool:
     return all("!" <= letter <= "~" for letter in key)
 
 
-def _fitting_workers(settings: Settings) -> int:
+def _automatic_worker_count(settings: Settings) -> int:
     if settings.device != "cpu" and _NVIDIA_DRIVER.exists():
         return 1  # Each would keep its own copy of everything on the GPU.
-    room = usable_memory() // 2**20 // (_WORKER_MIB + settings.memory_mib)
-    return max(1, min(usable_cores(), room, _MOST_AUTOMATIC_WORKERS))
+    worker_bytes = (_WORKER_MIB + settings.memory_mib) * 2**20
+    fitting_in_memory = usable_memory() // worker_bytes
+    return max(1, min(usable_cores(), fitting_in_memory, _MOST_AUTOMATIC_WORKERS))

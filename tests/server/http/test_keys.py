@@ -93,3 +93,10 @@ def test_python_joins_all_the_keys_and_a_new_worker_has_the_same(tmp_path):
         wait_until(lambda: worker not in server.workers())
         for key, status in [("keyword", 200), ("listed", 200), ("stored", 200), ("", 401)]:
             assert server.http.get("/v1/models", headers={"x-api-key": key}).status_code == status
+
+
+def test_a_refused_request_has_an_id_and_is_counted_under_its_route(locked):
+    response = locked.http.post("/v1/models/digits/predict/batch", headers={"x-request-id": "mine"})
+    assert (response.status_code, response.headers["x-request-id"]) == (401, "mine")
+    metrics = locked.http.get("/metrics", headers={"x-api-key": "a"}).text
+    assert 'route="/v1/models/{name}/predict/batch",status="401"} 1.0' in metrics

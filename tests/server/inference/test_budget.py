@@ -16,15 +16,15 @@ async def started(claim):
 def test_claims_wait_in_order_and_a_huge_one_runs_alone():
     async def scenario():
         budget = Budget(10, backlog=31)
-        await budget.take(6)
-        huge, small = await started(budget.take(30)), await started(budget.take(1))
+        await budget.acquire(6)
+        huge, small = await started(budget.acquire(30)), await started(budget.acquire(1))
         with pytest.raises(OverloadedError):
-            await budget.take(1)
-        patient = await started(budget.take(1, patient=True))
-        budget.give(6)
+            await budget.acquire(1)
+        patient = await started(budget.acquire(1, patient=True))
+        budget.release(6)
         await huge
         assert budget.used == 30
-        budget.give(30)
+        budget.release(30)
         await asyncio.gather(small, patient)
         assert budget.used == 2
 
@@ -35,10 +35,10 @@ def test_claims_wait_in_order_and_a_huge_one_runs_alone():
 def test_a_cancelled_claim_holds_nothing(granted_meanwhile):
     async def scenario():
         budget = Budget(10, backlog=100)
-        await budget.take(6)
-        gone, behind = await started(budget.take(8)), await started(budget.take(4))
+        await budget.acquire(6)
+        gone, behind = await started(budget.acquire(8)), await started(budget.acquire(4))
         gone.cancel()
-        budget.give(6 * granted_meanwhile)
+        budget.release(6 * granted_meanwhile)
         await behind
         assert budget.used == 4 + 6 * (not granted_meanwhile)
 

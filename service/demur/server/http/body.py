@@ -1,4 +1,4 @@
-"""One request's hold on the server: the memory of its body, its time, and its client's presence."""
+"""Read a request's body within the limits on its size, its memory and its time."""
 
 import asyncio
 import math
@@ -13,83 +13,106 @@ from demur.schema import MAX_BODY_BYTES
 from demur.server.http.intake import SMALL_BYTES, Claim, Intake
 
 _GRACE_SHARE = 0.1
+"""How far a body may fall behind a steady pace, as a share of the time that it is allowed."""
 _WATCH_SECONDS = 0.1
 
 
 class BodyReader:
-    """Cancels the work inside its `with` block if the client stalls or leaves."""
+    """A context manager that holds the memory of a request's body, and watches its client.
+
+    The work inside the `with` block is cancelled if the client stalls or leaves.
+
+    Raises:
+        TooLargeError: The body is over the limit.
+        OverloadedError: There is no memory for the body.
+        TooSlowError: The client stalled.
+        ClientDisconnect: The client left.
+    """
 
     def __init__(self, request: Request, intake: Intake) -> None:
         self.headers: dict[bytes, bytes] = dict(request.scope["headers"])
-        self.declared = int(self.headers.get(b"content-length", 0))
+        self.declared_size = int(self.headers.get(b"content-length", 0))
+        _check_size(self.declared_size)
         self._receive = request.receive
         self._body_seconds = intake.body_seconds
-        _check_size(self.declared)
-        self._claim = Claim(intake, self.declared)
-        self._deadline: float | None = math.inf
-        """For the next part of the body; None once all of it is here."""
+        self._claim = Claim(intake, self.declared_size)
+        self._next_chunk_deadline = math.inf
+        self._is_complete = False
         self._fault: Exception | None = None
 
     def __enter__(self) -> Self:
         work = asyncio.current_task()
         assert work is not None
         # Most requests are over before a watcher would be worth its cost.
+        loop = asyncio.get_running_loop()
         self._watcher: asyncio.TimerHandle | asyncio.Task[None]
-        self._watcher = asyncio.get_running_loop().call_later(
-            _WATCH_SECONDS, self._start_watching, work
-        )
+        self._watcher = loop.call_later(_WATCH_SECONDS, self._start_watching, work)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._watcher.cancel()
         self._claim.release()
-        if kind is asyncio.CancelledError and self._fault:
-            raise self._fault from None
+        if self._fault and isinstance(error, asyncio.CancelledError):
+            raise self._fault from error
 
     async def read(self, feed: Callable[[bytes], None]) -> None:
-        size, start, more = 0, monotonic(), True
-        while more:
+        """Pass each chunk of the body to `feed` as it arrives."""
+        size = 0
+        started = monotonic()
+        more_body = True
+        while more_body:
             # A body that is too far behind to finish in time gives up its memory early.
-            due = _GRACE_SHARE + size / (self.declared or SMALL_BYTES)
-            self._deadline = start + self._body_seconds * min(1, due)
+            progress = size / (self.declared_size or SMALL_BYTES)
+            allowed_seconds = self._body_seconds * min(1, progress + _GRACE_SHARE)
+            self._next_chunk_deadline = started + allowed_seconds
+
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 raise ClientDisconnect
-            chunk, more = message.get("body", b""), message.get("more_body", False)
+            chunk = message.get("body", b"")
+            more_body = message.get("more_body", False)
             if chunk:
-                _check_size(size := size + len(chunk))
+                size += len(chunk)
+                _check_size(size)
                 feed(chunk)
-            if not self._claim.covers(size):
-                self._deadline, paused = math.inf, monotonic()
-                await self._claim.wait_for(size)
-                start += monotonic() - paused
-        self._deadline = None
+
+            if not self._claim.try_grow(size):
+                # The wait for memory is not the client's fault, so its clock stops.
+                self._next_chunk_deadline = math.inf
+                paused = monotonic()
+                await self._claim.grow(size)
+                started += monotonic() - paused
+        self._is_complete = True
 
     def _start_watching(self, work: asyncio.Task[object]) -> None:
         self._watcher = asyncio.create_task(self._watch(work))
 
     async def _watch(self, work: asyncio.Task[object]) -> None:
-        while self._deadline is not None and monotonic() < self._deadline:
-            await asyncio.sleep(_WATCH_SECONDS)
-        if self._deadline is None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            self._fault = ClientDisconnect()
-        else:
-            self._fault = TooSlowError(
-                f"The body is arriving too slowly: all of it must be sent, at a steady pace, "
-                f"within {self._body_seconds:g} s.",
-                "body_too_slow",
-            )
+        self._fault = await self._wait_for_fault()
         work.cancel()
+
+    async def _wait_for_fault(self) -> Exception:
+        while not self._is_complete:
+            if monotonic() >= self._next_chunk_deadline:
+                return TooSlowError(
+                    "The body is arriving too slowly: all of it must be sent, at a steady pace, "
+                    f"within {self._body_seconds:g} s.",
+                    "body_too_slow",
+                )
+            await asyncio.sleep(_WATCH_SECONDS)
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                return ClientDisconnect()
+
+
+def body_too_large(what: str, limit: int) -> DemurError:
+    """Return the error for a body, or the part of it that `what` names, of over `limit` bytes."""
+    return TooLargeError(
+        f"{what} is over {limit // 2**20} MiB: send less at once.", "body_too_large"
+    )
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise body_too_large("The request's body", MAX_BODY_BYTES)
-
-
-def body_too_large(what: str, limit: int) -> DemurError:
-    return TooLargeError(
-        f"{what} is over {limit // 2**20} MiB: send less at once.", "body_too_large"
-    )

@@ -1,4 +1,4 @@
-"""The files in a multipart body, gathered in memory as it streams."""
+"""Request bodies that are multipart forms."""
 
 import io
 
@@ -8,10 +8,15 @@ from demur.errors import DemurError, TooLargeError, UnprocessableError
 from demur.schema import Options
 
 MAX_FILES = 1024
-FIELD = "file"
+FILE_FIELD = "file"
 
 
-class Form:
+class MultipartForm:
+    """Gathers the files of a form in memory, as its body streams in.
+
+    Each method raises DemurError if the form is malformed, too long, or has the wrong fields.
+    """
+
     def __init__(self, boundary: str) -> None:
         try:
             # Latin-1 reads any file name, and only the field's name is used.
@@ -19,33 +24,37 @@ class Form:
                 boundary, max_segment_count=MAX_FILES, header_charset="latin-1"
             )
         except MultipartError as error:
-            raise _malformed(str(error)) from None
+            raise _malformed(error) from error
         self.files: list[io.BytesIO] = []
-        self._field: str | None = None
+        self._current_field: str | None = None
 
     def write(self, chunk: bytes) -> None:
+        """Parse the next chunk of the body."""
         if self._parser.closed:
             return
         try:
             for event in self._parser.parse(chunk):
                 if isinstance(event, MultipartSegment):
-                    self._begin(event)
-                elif event and self._field == FIELD:
+                    self._begin_field(event)
+                elif event and self._current_field == FILE_FIELD:
                     self.files[-1].write(event)
         except ParserLimitReached as error:
-            raise too_many_files(str(error)) from None
+            raise too_many_files(str(error)) from error
         except MultipartError as error:
-            raise _malformed(str(error)) from None
+            raise _malformed(error) from error
 
     def close(self) -> None:
-        self.write(b"")  # An empty chunk asks the parser whether the form was complete.
+        """Check that the form is complete and holds a file."""
+        self.write(b"")  # An empty chunk tells the parser that the body has ended.
         if not self.files:
-            found = f", only {self._field!r}" if self._field else ""
-            raise UnprocessableError(f"The form has no field {FIELD!r}{found}.", "missing_file")
+            found = f", only {self._current_field!r}" if self._current_field else ""
+            raise UnprocessableError(
+                f"The form has no field {FILE_FIELD!r}{found}.", "missing_file"
+            )
 
-    def _begin(self, segment: MultipartSegment) -> None:
-        self._field = segment.name
-        if segment.name == FIELD:
+    def _begin_field(self, segment: MultipartSegment) -> None:
+        self._current_field = segment.name
+        if segment.name == FILE_FIELD:
             self.files.append(io.BytesIO())
         # Other fields are passed over, unless the client surely meant them to count.
         elif segment.filename or segment.name in Options.model_fields:
@@ -53,20 +62,22 @@ class Form:
 
 
 def wrong_field(name: str) -> DemurError:
+    """Return the error for an option in a body, or for an image under another name."""
     return UnprocessableError(
-        f"The body has a field {name!r}: images go in fields named {FIELD!r}, and options in the "
-        "query string.",
+        f"The body has a field {name!r}: images go in fields named {FILE_FIELD!r}, and options in "
+        "the query string.",
         "wrong_field",
     )
 
 
 def too_many_files(cause: str) -> DemurError:
+    """Return the error for a request that is over `MAX_FILES`."""
     return TooLargeError(
         f"{cause}: a request may hold {MAX_FILES} files or fields, so split it.", "too_many_files"
     )
 
 
-def _malformed(cause: str) -> DemurError:
+def _malformed(cause: MultipartError) -> DemurError:
     return DemurError(
         f"The multipart body is malformed ({cause}). Let the HTTP client set Content-Type itself.",
         "bad_multipart",

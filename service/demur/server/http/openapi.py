@@ -1,4 +1,7 @@
-"""Describe the prediction routes, which read their own requests and so cannot be introspected."""
+"""Describe the routes that read their own requests, which FastAPI cannot introspect.
+
+Each `…_route` function returns keyword arguments for FastAPI's `add_api_route`.
+"""
 
 import re
 from collections.abc import Iterable
@@ -10,10 +13,11 @@ from typing_extensions import TypedDict
 from demur.images.decoding import FORMATS, MAX_PIXELS
 from demur.schema import MAX_BODY_BYTES, Answer, Failure, Fused, Options
 from demur.server.http.keys import OPEN_PATHS
-from demur.server.http.multipart import FIELD, MAX_FILES
-from demur.server.http.responses import NPZ
+from demur.server.http.multipart import FILE_FIELD, MAX_FILES
+from demur.server.http.responses import NPZ_MEDIA_TYPE
 
-V2 = "Open Inference Protocol"
+V2_TAG = "Open Inference Protocol"
+
 _FILE = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
 _TEXT = {"type": "string", "description": "The file in base64, or as a data URL."}
 _FORMAT = {"type": "string", "enum": ["json", "npz"], "description": "`npz` suits dense outputs."}
@@ -36,71 +40,90 @@ class Batch(TypedDict):
     results: list[Answer | Failure]
 
 
-_KINDS: dict[str, tuple[str, Any]] = {
-    "": ("Classify an image", Answer),
-    "batch": ("Classify several images", Batch),
-    "fused": ("Classify one object from several views", Fused),
-}
-
-
 def failures(statuses: Iterable[int]) -> dict[int | str, dict[str, Any]]:
+    """Return the descriptions of the error responses with these statuses."""
     return {status: {"model": Failure, "description": _FAILURES[status]} for status in statuses}
 
 
 def prediction_route(path: str) -> dict[str, Any]:
-    """Arguments for FastAPI's `add_api_route`."""
-    kind, named = path.partition("/predict")[2].lstrip("/"), "{name}" in path
-    summary, reply = _KINDS[kind]
-    options, responses = Options.model_json_schema()["properties"], failures(_FAILURES)
-    if kind == "fused":
+    """Describe a route that ends in /predict, /predict/batch or /predict/fused."""
+    options = Options.model_json_schema()["properties"]
+    responses = failures(_FAILURES)
+    response_model: Any
+    if path.endswith("/batch"):
+        summary = "Classify several images"
+        operation_id = "predict_batch"
+        response_model = Batch
+        body = _several_files_body()
+    elif path.endswith("/fused"):
+        summary = "Classify one object from several views"
+        operation_id = "predict_fused"
+        response_model = Fused
+        body = _several_files_body()
         options = {"gamma": options["gamma"], "also": _ALSO}
-    elif not kind:
-        options["format"], responses[200] = _FORMAT, {"content": {NPZ: {"schema": _FILE}}}
+    else:
+        summary = "Classify an image"
+        operation_id = "predict"
+        response_model = Answer
+        body = _one_file_body()
+        options["format"] = _FORMAT
+        responses[200] = {"content": {NPZ_MEDIA_TYPE: {"schema": _FILE}}}
+
+    if "{name}" in path:
+        summary += " with a named model"
+        operation_id += "_with_model"
+    parameters = _path_parameters(path)
+    parameters += [_query_parameter(name, field) for name, field in options.items()]
     return {
         "methods": ["POST"],
         "tags": ["Predictions"],
-        "summary": summary + " with a named model" * named,
-        "operation_id": f"predict_{kind}".rstrip("_") + "_with_model" * named,
-        "response_model": reply,
+        "summary": summary,
+        "operation_id": operation_id,
+        "response_model": response_model,
         "responses": responses,
-        "openapi_extra": {
-            "parameters": _in_path(path) + [_query(*option) for option in options.items()],
-            "requestBody": _body(several=bool(kind)),
-        },
+        "openapi_extra": {"parameters": parameters, "requestBody": body},
     }
 
 
 def input_route(path: str) -> dict[str, Any]:
+    """Describe the route that returns an image as the network gets it."""
+    responses: dict[int, Any] = {200: {"content": {"image/png": {"schema": _FILE}}}}
+    for status, description in _FAILURES.items():
+        responses[status] = {"description": description, "content": {"application/json": {}}}
     return {
         "methods": ["POST"],
         "tags": ["Models"],
         "response_class": Response,
-        "responses": {
-            200: {"content": {"image/png": {"schema": _FILE}}},
-            **{
-                status: {"description": text, "content": {"application/json": {}}}
-                for status, text in _FAILURES.items()
-            },
-        },
-        "openapi_extra": {"parameters": _in_path(path), "requestBody": _body(several=False)},
+        "responses": responses,
+        "openapi_extra": {"parameters": _path_parameters(path), "requestBody": _one_file_body()},
     }
 
 
-def protocol_route(path: str) -> dict[str, Any]:
-    extra: dict[str, Any] = {"parameters": _in_path(path)}
-    if posted := path.endswith("/infer"):
-        tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": ["BASE64"]}
-        body = {"schema": {"type": "object"}, "example": {"inputs": [tensor]}}
-        extra["requestBody"] = {"required": True, "content": {"application/json": body}}
+def v2_model_route(model_path: str) -> dict[str, Any]:
+    """Describe a route of the Open Inference Protocol that tells about a model."""
     return {
-        "methods": ["POST" if posted else "GET"],
-        "tags": [V2],
-        "responses": failures(_FAILURES if posted else [404]),
-        "openapi_extra": extra,
+        "methods": ["GET"],
+        "tags": [V2_TAG],
+        "responses": failures([404]),
+        "openapi_extra": {"parameters": _path_parameters(model_path)},
+    }
+
+
+def v2_infer_route(model_path: str) -> dict[str, Any]:
+    """Describe the inference route of the Open Inference Protocol."""
+    tensor = {"name": "image", "datatype": "BYTES", "shape": [1], "data": ["BASE64"]}
+    content = {"schema": {"type": "object"}, "example": {"inputs": [tensor]}}
+    body = {"required": True, "content": {"application/json": content}}
+    return {
+        "methods": ["POST"],
+        "tags": [V2_TAG],
+        "responses": failures(_FAILURES),
+        "openapi_extra": {"parameters": _path_parameters(model_path), "requestBody": body},
     }
 
 
 def require_key(document: dict[str, Any]) -> None:
+    """Edit an OpenAPI document to say that every route but the open ones needs an API key."""
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     failure = {"application/json": {"schema": {"$ref": "#/components/schemas/Failure"}}}
     for path in document["paths"].keys() - OPEN_PATHS:
@@ -109,26 +132,36 @@ def require_key(document: dict[str, Any]) -> None:
             operation["responses"]["401"] = {"description": "No valid key.", "content": failure}
 
 
-def _body(several: bool) -> dict[str, Any]:
-    bodies: dict[str, Any] = {}
-    for kind, file in {"multipart/form-data": _FILE, "application/json": _TEXT}.items():
-        field = {"type": "array", "items": file, "minItems": 1} if several else file
-        bodies[kind] = {
-            "schema": {"type": "object", "properties": {FIELD: field}, "required": [FIELD]}
-        }
-    if not several:
-        bodies["application/octet-stream"] = {"schema": _FILE}
-    return {"required": True, "content": bodies}
+def _one_file_body() -> dict[str, Any]:
+    content = {
+        "multipart/form-data": _with_file_field(_FILE),
+        "application/json": _with_file_field(_TEXT),
+        "application/octet-stream": {"schema": _FILE},
+    }
+    return {"required": True, "content": content}
 
 
-def _in_path(path: str) -> list[dict[str, Any]]:
-    names = re.findall(r"{(\w+)}", path)
+def _several_files_body() -> dict[str, Any]:
+    content = {
+        "multipart/form-data": _with_file_field({"type": "array", "items": _FILE, "minItems": 1}),
+        "application/json": _with_file_field({"type": "array", "items": _TEXT, "minItems": 1}),
+    }
+    return {"required": True, "content": content}
+
+
+def _with_file_field(field: dict[str, Any]) -> dict[str, Any]:
+    schema = {"type": "object", "properties": {FILE_FIELD: field}, "required": [FILE_FIELD]}
+    return {"schema": schema}
+
+
+def _path_parameters(path: str) -> list[dict[str, Any]]:
     return [
-        {"name": n, "in": "path", "required": True, "schema": {"type": "string"}} for n in names
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", path)
     ]
 
 
-def _query(name: str, field: dict[str, Any]) -> dict[str, Any]:
+def _query_parameter(name: str, field: dict[str, Any]) -> dict[str, Any]:
     # A query string cannot say null, so an optional value is just its own type.
     schema = field["anyOf"][0] if "anyOf" in field else field
     return {"name": name, "in": "query", "description": field["description"], "schema": schema}

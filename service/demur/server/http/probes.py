@@ -1,4 +1,4 @@
-"""What orchestrators and Prometheus ask."""
+"""The endpoints that orchestrators and Prometheus call."""
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
@@ -7,15 +7,23 @@ from typing_extensions import TypedDict
 from demur.errors import UnavailableError
 from demur.server.metrics import Metrics
 
+PROBE_PATHS = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
+
 
 class Status(TypedDict):
     status: str
 
 
 class Probes:
+    """The health and metrics endpoints. Their docstrings are shown at /docs."""
+
     def __init__(self, metrics: Metrics) -> None:
-        self.draining = False
         self._metrics = metrics
+        self._is_draining = False
+
+    def start_draining(self) -> None:
+        """Make the readiness probes fail from now on."""
+        self._is_draining = True
 
     async def liveness(self) -> Status:
         """Answers whenever a worker can."""
@@ -23,18 +31,22 @@ class Probes:
 
     async def readiness(self) -> Status:
         """Answers 200 from when every worker is warm until the service is told to stop."""
-        if self.draining:
-            raise UnavailableError("The service is stopping.", "draining")
+        self._check_ready()
         return {"status": "ready"}
 
     async def live(self) -> dict[str, bool]:
-        """As /healthz."""
-        return {"live": bool(await self.liveness())}
+        """Answers whenever a worker can, as /healthz does."""
+        return {"live": True}
 
     async def ready(self) -> dict[str, bool]:
-        """As /readyz."""
-        return {"ready": bool(await self.readiness())}
+        """Answers 200 until the service is told to stop, as /readyz does."""
+        self._check_ready()
+        return {"ready": True}
 
     def metrics(self) -> Response:
-        """Prometheus metrics, added up over all workers."""
+        """Returns the Prometheus metrics, added up over all workers."""
         return Response(self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    def _check_ready(self) -> None:
+        if self._is_draining:
+            raise UnavailableError("The service is stopping.", "draining")

@@ -1,4 +1,4 @@
-"""Replies. Every failure has the same shape."""
+"""Responses. Every failure has the same shape."""
 
 import io
 import logging
@@ -13,8 +13,8 @@ from starlette.responses import Response
 from demur.errors import DemurError, TooSlowError, UnauthorisedError, UnavailableError
 from demur.schema import Answer, failure
 
-NPZ = "application/x-npz"
-_CLIENT_CLOSED_REQUEST = 499  # nginx's status. Only the metrics ever see it.
+NPZ_MEDIA_TYPE = "application/x-npz"
+_CLIENT_CLOSED_REQUEST = 499  # nginx's status. Only the metrics and the log ever see it.
 
 log = logging.getLogger("demur")
 
@@ -22,38 +22,50 @@ log = logging.getLogger("demur")
 def json_response(
     content: Any, status: int = 200, headers: dict[str, str] | None = None
 ) -> Response:
+    """Return content, which may hold NumPy arrays, as JSON."""
     body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
     return Response(body, status, headers, "application/json")
 
 
 def npz_response(answer: Answer) -> Response:
-    """Each field as an array; those inside another have names such as `variance.total`."""
+    """Return an answer as a NumPy archive. Nested fields have names such as `variance.total`."""
     arrays: dict[str, Any] = {}
     for name, value in answer.items():
+        needs_pickle = name == "top" or value is None
         if isinstance(value, dict):
-            arrays |= {f"{name}.{key}": part for key, part in value.items()}
-        elif name != "top" and value is not None:  # These two would need pickle.
+            for inner_name, inner_value in value.items():
+                arrays[f"{name}.{inner_name}"] = inner_value
+        elif not needs_pickle:
             arrays[name] = value
-    np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
-    return Response(file.getvalue(), media_type=NPZ)
+    archive = io.BytesIO()
+    np.savez(archive, allow_pickle=False, **arrays)
+    return Response(archive.getvalue(), media_type=NPZ_MEDIA_TYPE)
 
 
 def error_response(request: Request, error: Exception) -> Response:
-    match error:
-        case UnavailableError():
-            return json_response(failure(error), error.status, {"Retry-After": "1"})
-        case UnauthorisedError():
-            return json_response(failure(error), error.status, {"WWW-Authenticate": "Bearer"})
-        case TooSlowError():
-            return json_response(failure(error), error.status, {"Connection": "close"})
-        case DemurError():
-            return json_response(failure(error), error.status)
-        case ClientDisconnect():
-            return Response(status_code=_CLIENT_CLOSED_REQUEST)
-        case HTTPException():
-            message = f"{error.detail}: {request.method} {request.scope['path']}. See /docs."
-            unrouted = DemurError(message, error.detail.lower().replace(" ", "_"))
-            return json_response(failure(unrouted), error.status_code, dict(error.headers or {}))
-    fields = {"request_id": request.scope["request_id"]}
-    log.error("Request %s failed.", fields["request_id"], exc_info=error, extra={"fields": fields})
-    return json_response(failure(DemurError("The server failed: see its log.", "internal")), 500)
+    """Return the response for any exception. One that was not foreseen is logged, not shown."""
+    if isinstance(error, DemurError):
+        return json_response(failure(error), error.status, _headers_for(error))
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=_CLIENT_CLOSED_REQUEST)
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']}. See /docs."
+        code = error.detail.lower().replace(" ", "_")
+        headers = dict(error.headers or {})
+        return json_response(failure(DemurError(message, code)), error.status_code, headers)
+
+    request_id = request.scope["request_id"]
+    fields = {"request_id": request_id}
+    log.error("Request %s failed.", request_id, exc_info=error, extra={"fields": fields})
+    internal = DemurError("The server failed: see its log.", "internal")
+    return json_response(failure(internal), 500)
+
+
+def _headers_for(error: DemurError) -> dict[str, str]:
+    if isinstance(error, UnavailableError):
+        return {"Retry-After": "1"}
+    if isinstance(error, UnauthorisedError):
+        return {"WWW-Authenticate": "Bearer"}
+    if isinstance(error, TooSlowError):
+        return {"Connection": "close"}
+    return {}

@@ -7,32 +7,47 @@ from multipart import parse_options_header
 
 from demur.errors import DemurError, TooLargeError
 from demur.images.decoding import Encoded, format_of
-from demur.server.http.body import BodyReader, body_too_large
-from demur.server.http.json import INLINE_JSON_BYTES, MAX_JSON_BYTES, data_urls, is_json
-from demur.server.http.multipart import FIELD, Form
+from demur.server.http.body import BodyReader
+from demur.server.http.json import INLINE_JSON_BYTES, check_json_size, is_json, read_data_urls
+from demur.server.http.multipart import FILE_FIELD, MultipartForm
 
-_TELLING_BYTES = 128  # More than a line that holds a boundary.
-_HEADER_BYTES = 128 * 1024
-
-
-async def read_files(exchange: BodyReader, single: bool) -> list[bytes]:
-    upload = _Upload(exchange, single)
-    await exchange.read(upload.feed)
-    files = upload.finish()
-    if upload.is_json:
-        inline = len(files[0]) <= INLINE_JSON_BYTES
-        files = data_urls(files[0]) if inline else await asyncio.to_thread(data_urls, files[0])
-    return files
+_SNIFF_BYTES = 128
+"""Enough to tell what a body is: more than a line that holds a boundary."""
+_IMAGE_HEADER_BYTES = 128 * 1024
 
 
-class _Upload:
-    def __init__(self, exchange: BodyReader, single: bool) -> None:
+async def read_uploads(body: BodyReader, single: bool) -> list[bytes]:
+    """Return the images of a raw, multipart or JSON body, each as a file or a data URL.
+
+    Args:
+        body: The request's body, not yet read.
+        single: Whether the request is for one answer. If so, an image with too many pixels fails
+            the whole request, and is refused as soon as its header has come.
+
+    Raises:
+        DemurError: The body is empty, malformed or over a limit.
+    """
+    parser = _UploadParser(body, single)
+    await body.read(parser.feed)
+    files = parser.finish()
+    if not parser.is_json:
+        return files
+    (document,) = files
+    if len(document) <= INLINE_JSON_BYTES:
+        return read_data_urls(document)
+    return await asyncio.to_thread(read_data_urls, document)
+
+
+class _UploadParser:
+    """Holds a body's start until it shows what the body is, and then streams it to a sink."""
+
+    def __init__(self, body: BodyReader, checks_image_header: bool) -> None:
         self.is_json = False
-        self._exchange = exchange
-        self._header_unread = single
+        self._body = body
+        self._checks_image_header = checks_image_header
         self._size = 0
         self._start = b""
-        self._sink: Form | io.BytesIO | None = None
+        self._sink: MultipartForm | io.BytesIO | None = None
 
     def feed(self, chunk: bytes) -> None:
         self._size += len(chunk)
@@ -40,55 +55,76 @@ class _Upload:
             self._sink.write(chunk)
         else:
             self._start += chunk
-            if self._size >= _TELLING_BYTES:
-                self._choose_sink()
-        if self._size > _HEADER_BYTES:
+            if self._size >= _SNIFF_BYTES:
+                self._open_sink()
+        if self._size > _IMAGE_HEADER_BYTES:
             self._refuse_early()
 
     def finish(self) -> list[bytes]:
-        if not self._size:
+        """Return the files of a form, or else the whole body as one file."""
+        if self._size == 0:
             raise DemurError(
-                f"The request's body is empty: send an image file as the body, or as the multipart "
-                f"field {FIELD!r}.",
+                "The request's body is empty: send an image file as the body, or as the multipart "
+                f"field {FILE_FIELD!r}.",
                 "empty_body",
             )
         if self._sink is None:
-            self._choose_sink()
-        if isinstance(self._sink, Form):
+            self._open_sink()
+        if isinstance(self._sink, MultipartForm):
             self._sink.close()
-        return [file.getvalue() for file in self._files]
+        return [file.getvalue() for file in self._files()]
 
-    @property
     def _files(self) -> list[io.BytesIO]:
         assert self._sink is not None
-        return self._sink.files if isinstance(self._sink, Form) else [self._sink]
+        if isinstance(self._sink, MultipartForm):
+            return self._sink.files
+        return [self._sink]
 
-    def _choose_sink(self) -> None:
-        boundary = _boundary(self._start, self._exchange.headers.get(b"content-type", b""))
-        self.is_json = boundary is None and is_json(self._start)
-        self._sink = io.BytesIO() if boundary is None else Form(boundary)
+    def _open_sink(self) -> None:
+        content_type = self._body.headers.get(b"content-type", b"")
+        boundary = _find_boundary(self._start, content_type)
+        if boundary is None:
+            self.is_json = is_json(self._start)
+            self._sink = io.BytesIO()
+        else:
+            self._sink = MultipartForm(boundary)
         self._sink.write(self._start)
 
     def _refuse_early(self) -> None:
-        """Do not wait for the rest of a long body whose start is past a limit."""
-        if self.is_json and max(self._size, self._exchange.declared) > MAX_JSON_BYTES:
-            raise body_too_large("The JSON", MAX_JSON_BYTES)
-        if self._header_unread and self._files and self._size != self._exchange.declared:
-            self._header_unread = False
-            try:
-                Encoded(self._files[0].getvalue())
-            except DemurError as error:  # Any other fault may only be that the rest is missing.
-                if isinstance(error, TooLargeError):
-                    raise
+        """Refuse a long body whose start is past a limit, without waiting for the rest."""
+        if self.is_json:
+            check_json_size(max(self._size, self._body.declared_size))
+        files = self._files()
+        is_complete = self._size == self._body.declared_size
+        if self._checks_image_header and files and not is_complete:
+            self._checks_image_header = False
+            _check_pixel_count(files[0].getvalue())
 
 
-def _boundary(start: bytes, content_type: bytes) -> str | None:
-    """None if the body is not a form."""
+def _check_pixel_count(start_of_file: bytes) -> None:
+    try:
+        Encoded(start_of_file)
+    except TooLargeError:
+        raise
+    except DemurError:
+        pass  # Any other fault may only be that the rest is missing.
+
+
+def _find_boundary(start: bytes, content_type: bytes) -> str | None:
+    """Return the boundary of a multipart body, or None if the body is not a form."""
     stated: str | None = None
-    if content_type[:10].lower() == b"multipart/":
-        stated = parse_options_header(content_type.decode("latin-1"))[1].get("boundary")
+    if content_type.lower().startswith(b"multipart/"):
+        _, parameters = parse_options_header(content_type.decode("latin-1"))
+        stated = parameters.get("boundary")
+
     if not start.startswith(b"--"):
-        return None if stated is None or format_of(start) else stated
+        # A form may have a preamble, but an image is an image whatever type it is sent as.
+        if stated is None or format_of(start):
+            return None
+        return stated
+
     # Clients that set the type by hand lose the boundary, or state another.
-    line = start[2:_TELLING_BYTES].partition(b"\r\n")[0].decode("latin-1")
-    return stated if line == f"{stated}--" else line
+    first_line, _, _ = start[2:_SNIFF_BYTES].partition(b"\r\n")
+    found = first_line.decode("latin-1")
+    is_empty_form = found == f"{stated}--"
+    return stated if is_empty_form else found

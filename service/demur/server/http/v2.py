@@ -1,8 +1,7 @@
-"""The routes of the Open Inference Protocol, which KServe's and Triton's clients speak."""
+"""The endpoints of the Open Inference Protocol, which KServe's and Triton's clients speak."""
 
 import asyncio
 import io
-import math
 from typing import Any
 
 import orjson
@@ -11,102 +10,125 @@ from fastapi import Request, Response
 from demur import __version__
 from demur.errors import DemurError, NotFoundError
 from demur.images.preprocessing import wrong_frame_count
-from demur.schema import Answer, Options
+from demur.schema import Answer, ModelId, Options
 from demur.server.http import tensors
-from demur.server.http.body import BodyReader, body_too_large
+from demur.server.http.body import BodyReader
 from demur.server.http.intake import Intake
-from demur.server.http.json import INLINE_JSON_BYTES, MAX_JSON_BYTES
+from demur.server.http.json import INLINE_JSON_BYTES, check_json_size
 from demur.server.http.responses import json_response
 from demur.server.inference.repository import ModelRepository
 from demur.server.inference.served_model import ServedModel
 
-_JSON_LENGTH = "inference-header-content-length"
+_JSON_LENGTH_HEADER = "inference-header-content-length"
+_MAX_LENGTH_DIGITS = 18
 
 
-class V2:
-    def __init__(self, catalogue: ModelRepository, intake: Intake) -> None:
-        self._catalogue, self._intake = catalogue, intake
+class V2Endpoints:
+    """The endpoints under /v2. Their docstrings are shown at /docs."""
+
+    def __init__(self, repository: ModelRepository, intake: Intake) -> None:
+        self._repository = repository
+        self._intake = intake
 
     async def server_metadata(self) -> dict[str, Any]:
-        """The server's name and extensions."""
+        """Returns the server's name and extensions."""
         return {"name": "demur", "version": __version__, "extensions": ["binary_tensor_data"]}
 
     async def model_metadata(self, request: Request) -> dict[str, Any]:
-        """A model's input and outputs."""
-        predictor = self._pipeline(request).version.predictor
-        outputs = tensors.outputs_of(predictor.manifest, Options()).items()
-        shape = [-1] if predictor.manifest.input.frames == 1 else [-1, 2]
+        """Returns a model's input and outputs."""
+        predictor = self._served_model(request).predictor
+        frames = predictor.manifest.input.frames
+        input_shape = [-1] if frames == 1 else [-1, frames]
+        outputs = []
+        for name, (datatype, shape) in tensors.outputs_of(predictor.manifest, Options()).items():
+            outputs.append({"name": name, "datatype": datatype, "shape": [-1, *shape]})
         return {
             "name": predictor.name,
             "versions": [predictor.manifest.version],
             "platform": "demur",
-            "inputs": [{"name": tensors.INPUT, "datatype": "BYTES", "shape": shape}],
-            "outputs": [
-                {"name": n, "datatype": kind, "shape": [-1, *s]} for n, (kind, s) in outputs
-            ],
+            "inputs": [{"name": tensors.INPUT_NAME, "datatype": "BYTES", "shape": input_shape}],
+            "outputs": outputs,
         }
 
     async def model_ready(self, request: Request) -> dict[str, Any]:
-        """A model that is listed is ready."""
-        return {"name": self._pipeline(request).version.predictor.name, "ready": True}
+        """Answers 200 for every model in service."""
+        return {"name": self._served_model(request).predictor.name, "ready": True}
 
     async def infer(self, request: Request) -> Response:
         """The input `image` holds image files: in the binary extension, or as base64. Options go
         in `parameters`. One bad image fails the request, since the protocol has no other way."""
-        pipeline, body = self._pipeline(request), io.BytesIO()
-        pipeline.check(Options())
-        with BodyReader(request, self._intake) as exchange:
-            stated = exchange.headers.get(_JSON_LENGTH.encode(), b"")[:18]
+        request_id = request.scope["request_id"]
+        served_model = self._served_model(request)
+        served_model.check(Options())
+        with BodyReader(request, self._intake) as body:
+            inference, uploads = await _read_request(body)
+            options = inference.options()
+            manifest = served_model.predictor.manifest
+            if inference.frames != manifest.input.frames:
+                raise wrong_frame_count(manifest.input.frames, inference.frames)
+            fields = tensors.outputs_of(manifest, options)
+            wanted = inference.wanted_outputs(fields)
+            results = await served_model.predict(
+                uploads, options, single=False, request_id=request_id
+            )
 
-            def feed(chunk: bytes) -> None:
-                body.write(chunk)
-                size = int(stated) if stated.isdigit() else max(body.tell(), exchange.declared)
-                if size > MAX_JSON_BYTES:
-                    raise body_too_large("The JSON", MAX_JSON_BYTES)
-
-            await exchange.read(feed)
-            arguments = body.getvalue(), int(stated) if stated.isdigit() else body.tell()
-            if body.tell() <= INLINE_JSON_BYTES:
-                inference, files = tensors.read_inference(*arguments)
-            else:
-                inference, files = await asyncio.to_thread(tensors.read_inference, *arguments)
-            del arguments
-            body.close()
-            options, manifest = inference.options, pipeline.version.predictor.manifest
-            if (frames := math.prod(inference.inputs[0].shape[1:])) != manifest.input.frames:
-                raise wrong_frame_count(manifest.input.frames, frames)
-            offered = tensors.outputs_of(manifest, options)
-            wanted = inference.wanted(offered)
-            results = await pipeline.predict(files, options, False, request.scope["request_id"])
         answers: list[Answer] = []
         for index, result in enumerate(results):
             if isinstance(result, DemurError):
-                return json_response(
-                    {"error": f"Image {index}: {result}", "code": result.code}, result.status
-                )
+                content = {"error": f"Image {index}: {result}", "code": result.code}
+                return json_response(content, result.status)
             answers.append(result)
-        outputs = [tensors.output(name, offered[name][0], answers, wanted[name]) for name in wanted]
-        return _reply(inference.id or request.scope["request_id"], answers[0], outputs)
+        outputs = [
+            tensors.encode_output(name, fields[name][0], answers, is_binary)
+            for name, is_binary in wanted.items()
+        ]
+        return _inference_response(inference.id or request_id, answers[0]["model"], outputs)
 
-    def _pipeline(self, request: Request) -> ServedModel:
-        pipeline = self._catalogue[request.path_params["name"]]
-        current = pipeline.version.predictor.manifest.version
-        if (asked := request.path_params.get("version", current)) != current:
+    def _served_model(self, request: Request) -> ServedModel:
+        served_model = self._repository.get(request.path_params["name"])
+        current = served_model.predictor.manifest.version
+        asked = request.path_params.get("version", current)
+        if asked != current:
             raise NotFoundError(f"Version {current} is in service, not {asked!r}.", "unknown_model")
-        return pipeline
+        return served_model
 
 
-def _reply(identity: str, first: Answer, outputs: list[tuple[dict[str, Any], bytes]]) -> Response:
-    model, (described, raw) = first["model"], zip(*outputs, strict=True)
-    reply = {
-        "id": identity,
+async def _read_request(body: BodyReader) -> tuple[tensors.InferenceRequest, list[bytes]]:
+    """Return the request's JSON, and its images. Binary data may follow JSON of a stated length."""
+    header = body.headers.get(_JSON_LENGTH_HEADER.encode(), b"")[:_MAX_LENGTH_DIGITS]
+    stated_length = int(header) if header.isdigit() else None
+    buffer = io.BytesIO()
+
+    def feed(chunk: bytes) -> None:
+        buffer.write(chunk)
+        if stated_length is None:
+            check_json_size(max(buffer.tell(), body.declared_size))
+        else:
+            check_json_size(stated_length)
+
+    await body.read(feed)
+    content = buffer.getvalue()
+    json_length = len(content) if stated_length is None else stated_length
+    if len(content) <= INLINE_JSON_BYTES:
+        return tensors.parse_request(content, json_length)
+    return await asyncio.to_thread(tensors.parse_request, content, json_length)
+
+
+def _inference_response(
+    request_id: str, model: ModelId, outputs: list[tensors.EncodedOutput]
+) -> Response:
+    document = {
+        "id": request_id,
         "model_name": model["name"],
         "model_version": model["version"],
-        "outputs": described,
+        "outputs": [output.description for output in outputs],
     }
-    if not any(raw):
-        return json_response(reply)
-    head = orjson.dumps(reply)
+    binary_data = [output.binary_data for output in outputs]
+    if not any(binary_data):
+        return json_response(document)
+    head = orjson.dumps(document)
     return Response(
-        b"".join([head, *raw]), 200, {_JSON_LENGTH: str(len(head))}, "application/octet-stream"
+        b"".join([head, *binary_data]),
+        headers={_JSON_LENGTH_HEADER: str(len(head))},
+        media_type="application/octet-stream",
     )

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from demur.fusion import check_fusion, fuse_pixels
-from demur.images.preprocessing import Pixels
+from demur.images.sources import Pixels
 from demur.predictor import Predictor
 from demur.schema import Fused, Options, milliseconds
+from demur.server.inference.admission import AdmissionQueue
 from demur.server.inference.batching import Batcher
 from demur.server.inference.decoders import Decoders
-from demur.server.inference.served_model import AdmissionQueue
 
 _Job = tuple[Sequence[Predictor], list[list[Pixels]]]
 

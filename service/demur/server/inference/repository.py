@@ -1,10 +1,12 @@
 """The models in service, kept up to date with the bundles on disk."""
 
+import contextvars
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily
@@ -12,135 +14,166 @@ from prometheus_client.core import GaugeMetricFamily
 from demur.bundle.store import bundle_name, find_bundles, read_bundle, read_report
 from demur.errors import DemurError, NotFoundError
 from demur.predictor import Predictor
+from demur.review.sampling import ReviewSampler
+from demur.review.store import ReviewStore
 from demur.server.inference.decoders import Decoders
-from demur.server.inference.served_model import ServedModel, Version
-from demur.server.metrics import Metrics
-from demur.server.review_sampling import Review
+from demur.server.inference.served_model import ModelVersion, ServedModel
+from demur.server.metrics import Metrics, ModelMetrics, version_gauges
 from demur.server.settings import Settings
 
-Stamp = list[tuple[str, int, int, int]]
+_BUNDLE_SUFFIXES = (".json", ".onnx", ".npz", ".pb")
 
 log = logging.getLogger("demur")
 
 
 class ModelRepository:
+    """Loads the bundles that the settings name, and looks their models up by name.
+
+    Raises:
+        DemurError: A bundle cannot be served, or the review folder cannot be written.
+    """
+
     def __init__(
         self, settings: Settings, threads: int, decoders: Decoders, metrics: Metrics
     ) -> None:
-        self.pipelines: dict[str, ServedModel] = {}
-        """Replaced, never changed, since another thread reads it."""
-        self._settings, self._threads = settings, threads
-        self._decoders, self._metrics = decoders, metrics
-        self._review = Review(settings, metrics) if settings.review_dir else None
-        self._stamps: dict[Path, Stamp] = {}
+        # These two are replaced and never changed, since other threads read them.
+        self.models: dict[str, ServedModel] = {}
         self._rejected: frozenset[str] = frozenset()
+
+        self._settings = settings
+        self._threads = threads
+        self._decoders = decoders
+        self._metrics = metrics
+        self._review = _open_review(settings, metrics)
+        self._stamps: dict[Path, list[_FileStamp]] = {}
         for folder in find_bundles(settings.path):
             self._stamps[folder] = _stamp(folder)
             self._load(folder)
         metrics.registry.register(self)
 
-    def __getitem__(self, name: str | None) -> ServedModel:
-        pipelines = self.pipelines
-        if name is None and len(pipelines) == 1:
-            (name,) = pipelines
-        if name in pipelines:
-            return pipelines[name]
+    def get(self, name: str | None) -> ServedModel:
+        """Return the model of this name, or with no name the only model.
+
+        Raises:
+            NotFoundError: There is no such model, or there are several and no name is given.
+        """
+        models = self.models
+        if name is None and len(models) == 1:
+            (name,) = models
+        if name in models:
+            return models[name]
         cause = "Several models are in service" if name is None else f"There is no model {name!r}"
         raise NotFoundError(
-            f"{cause}: use /v1/models/NAME/predict with one of {', '.join(pipelines)}.",
+            f"{cause}: use /v1/models/NAME/predict with one of {', '.join(models)}.",
             "unknown_model",
         )
 
-    def report(self, name: str) -> bytes:
-        """As it is on disk now."""
-        name = self[name].version.predictor.name
+    def read_report(self, name: str) -> bytes:
+        """Return a model's report as it is on disk now, or raise NotFoundError."""
+        name = self.get(name).predictor.name
+        folders = list(self._stamps)  # Another thread may add to it.
+        folder = next(folder for folder in folders if bundle_name(folder) == name)
         try:
-            return read_report(next(f for f in list(self._stamps) if bundle_name(f) == name))
-        except DemurError:
-            raise NotFoundError(f"The model {name} has no report on disk.", "not_found") from None
+            return read_report(folder)
+        except DemurError as error:
+            raise NotFoundError(f"The model {name} has no report on disk.", "not_found") from error
 
-    def watch(self, on_change: Callable[[], None]) -> None:
-        def keep_looking() -> None:
-            while True:
-                time.sleep(self._settings.reload_seconds)
-                with suppress(OSError):  # A network's file system may be away for a while.
-                    self._look(on_change)
+    def watch(self, on_change: Callable[[Iterable[str]], None]) -> None:
+        """Start a thread that loads new bundles, and then calls `on_change` with all the names."""
+        # The context holds the spelling of options, for the errors that the thread logs.
+        context = contextvars.copy_context()
+        thread = threading.Thread(
+            target=context.run, args=(self._poll_forever, on_change), name="reload", daemon=True
+        )
+        thread.start()
 
-        threading.Thread(target=keep_looking, name="reload", daemon=True).start()
+    def collect(self) -> list[GaugeMetricFamily]:
+        """Return the gauges of the versions in service. The registry calls this at each scrape."""
+        in_service = [served_model.version.metrics for served_model in self.models.values()]
+        return version_gauges(in_service, self._rejected)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        """What holds for the version in service. As shared gauges, these would outlive it."""
-        info, rejected, flags, expected, allowed = families = [
-            GaugeMetricFamily(f"demur_{name}", meaning, labels=["model", *labels])
-            for name, meaning, *labels in (
-                ("model_info", "The version in service.", "version"),
-                ("bundle_rejected", "1 while the bundle on disk cannot be served."),
-                ("expected_share", "Of images flagged, by calibration.", "reason"),
-                ("familiarity_expected", "The share of familiar images in a band.", "up_to"),
-                ("familiarity_allowed", "The largest share in a band that is no drift.", "up_to"),
-            )
-        ]
-        for name in self._rejected | self.pipelines.keys():
-            rejected.add_metric([name], name in self._rejected)
-        for name, pipeline in self.pipelines.items():
-            predictor, metrics = pipeline.version
-            info.add_metric([name, predictor.manifest.version], 1)
-            for reason, share in predictor.manifest.expected_flags.items():
-                flags.add_metric([name, reason], share)
-            for band in metrics.bands:
-                expected.add_metric([name, f"{band.level:g}"], band.expected)
-                allowed.add_metric([name, f"{band.level:g}"], band.allowed)
-        return iter(families)
+    def _poll_forever(self, on_change: Callable[[Iterable[str]], None]) -> None:
+        while True:
+            time.sleep(self._settings.reload_seconds)
+            with suppress(OSError):  # A network's file system may be away for a while.
+                for folder in self._folders_to_poll():
+                    if self._reload_if_changed(folder):
+                        on_change(self.models)
 
-    def _look(self, on_change: Callable[[], None]) -> None:
+    def _folders_to_poll(self) -> set[Path]:
         # With no bundle left in a folder of bundles, `find_bundles` names the folder itself.
-        found = filter(_stamp, find_bundles(self._settings.path))
-        for folder in {*self._stamps, *found}:
-            name, stamp = bundle_name(folder), _stamp(folder)
-            if stamp == self._stamps.get(folder):
-                continue
-            self._stamps[folder] = stamp
-            if not stamp and name not in self.pipelines:  # It was never served, and has gone.
-                self._rejected -= {name}
-                continue
-            try:
-                self._load(folder)
-            except Exception as error:  # Whatever is wrong with it, the old version carries on.
-                log.error("Not serving what is now in %s. %s", folder, error)
-                self._metrics.loads.labels(name, "rejected").inc()
-                self._rejected |= {name}
-            else:
-                self._rejected -= {name}
-                on_change()
+        found = [folder for folder in find_bundles(self._settings.path) if _stamp(folder)]
+        return {*self._stamps, *found}
+
+    def _reload_if_changed(self, folder: Path) -> bool:
+        """Return whether the folder has changed, and what it now holds is in service."""
+        stamp = _stamp(folder)
+        if stamp == self._stamps.get(folder):
+            return False
+        self._stamps[folder] = stamp
+
+        name = bundle_name(folder)
+        if not stamp and name not in self.models:  # It was never served, and has gone.
+            self._rejected -= {name}
+            return False
+        try:
+            self._load(folder)
+        except Exception as error:  # Whatever is wrong with it, the old version carries on.
+            log.error("Not serving what is now in %s. %s", folder, error)
+            self._metrics.bundle_loads.labels(name, "rejected").inc()
+            self._rejected |= {name}
+            return False
+        self._rejected -= {name}
+        return True
 
     def _load(self, folder: Path) -> None:
         bundle = read_bundle(folder)
-        name, version = bundle.name, bundle.manifest.version
-        pipeline = self.pipelines.get(name)
-        if pipeline and pipeline.version.predictor.manifest.version == version:
+        name = bundle.name
+        served_model = self.models.get(name)
+        if served_model and served_model.predictor.manifest.version == bundle.manifest.version:
             return
         try:
             predictor = Predictor(bundle, self._settings.device, self._threads)
-            ready = Version.warmed(predictor, self._metrics)
+            predictor.warm_up()
+            version = ModelVersion(predictor, ModelMetrics(self._metrics, predictor))
         except (KeyError, RuntimeError) as error:
-            raise DemurError(f"The parts of the bundle {folder} do not fit: {error!r}.") from None
-        if pipeline:
-            pipeline.take_up(ready)
-            log.info("Model %s is now version %s.", name, version)
+            raise DemurError(f"The parts of the bundle {folder} do not fit: {error!r}.") from error
+
+        if served_model:
+            served_model.switch_to(version)
+            log.info("Model %s is now version %s.", name, bundle.manifest.version)
         else:
-            seconds = self._settings.queue_seconds
-            pipeline = ServedModel(ready, self._decoders, self._metrics, seconds, self._review)
-            self.pipelines = self.pipelines | {name: pipeline}
-        self._metrics.loads.labels(name, "rejected")
-        self._metrics.loads.labels(name, "served").inc()
+            served_model = ServedModel(
+                version, self._decoders, self._metrics, self._settings.queue_seconds, self._review
+            )
+            self.models = self.models | {name: served_model}
+        # Starting at zero lets a rate see the first rejection.
+        self._metrics.bundle_loads.labels(name, "rejected")
+        self._metrics.bundle_loads.labels(name, "served").inc()
 
 
-def _stamp(folder: Path) -> Stamp:
-    """Changes when any of a bundle's files does."""
-    stamp = []
+@dataclass(frozen=True)
+class _FileStamp:
+    name: str
+    inode: int
+    size: int
+    changed_ns: int
+
+
+def _stamp(folder: Path) -> list[_FileStamp]:
+    """Return a value that changes when any of a bundle's files does."""
+    stamps = []
     for file in sorted(folder.glob("*")):
-        with suppress(OSError):
-            if file.suffix in (".json", ".onnx", ".npz", ".pb"):
+        if file.suffix in _BUNDLE_SUFFIXES:
+            with suppress(OSError):
                 status = file.stat()
-                stamp.append((file.name, status.st_ino, status.st_size, status.st_ctime_ns))
-    return stamp
+                stamp = _FileStamp(file.name, status.st_ino, status.st_size, status.st_ctime_ns)
+                stamps.append(stamp)
+    return stamps
+
+
+def _open_review(settings: Settings, metrics: Metrics) -> ReviewSampler | None:
+    if not settings.review_dir:
+        return None
+    store = ReviewStore(Path(settings.review_dir), settings.review_mib * 2**20)
+    return ReviewSampler(store, settings.review_share, metrics.count_review_image)

@@ -1,46 +1,42 @@
-"""One model in service: admit a request, decode and queue its uploads, and time them."""
+"""One model in service: admit a request, decode its uploads, and queue them for the network."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from demur.bundle.manifest import Manifest
 from demur.errors import DemurError, OverloadedError, TooLargeError, UnprocessableError
-from demur.images.preprocessing import Pixels, stacked, wrong_frame_count
+from demur.images.preprocessing import stacked, wrong_frame_count
+from demur.images.sources import Pixels
 from demur.offers import check_options
 from demur.predictor import Predictor
+from demur.review.sampling import ReviewSampler
 from demur.schema import Answer, Options, milliseconds
+from demur.server.inference.admission import AdmissionQueue
 from demur.server.inference.batching import Batcher
-from demur.server.inference.decoders import INLINE_BYTES, Decoders
+from demur.server.inference.decoders import INLINE_BYTES, Decoders, LargeImage
 from demur.server.metrics import Metrics, ModelMetrics
-from demur.server.review_sampling import Review
 
-_FEWEST_QUEUED_BATCHES, _MOST_QUEUED_BATCHES = 2, 128
-_FEWEST_QUEUED_IMAGES = 16
 _MAX_VALUES = 2**20
 """Of a regression model's outputs in one batch request."""
 
 Result = Answer | DemurError
 
 
-class Version(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ModelVersion:
+    """A loaded bundle and its metrics. A request keeps the version that it began with."""
+
     predictor: Predictor
     metrics: ModelMetrics
 
-    @classmethod
-    def warmed(cls, predictor: Predictor, metrics: Metrics) -> Self:
-        predictor.warm_up()
-        return cls(predictor, ModelMetrics(metrics, predictor))
 
+class _Prediction(NamedTuple):
+    """A kind of job: images that have the same version and options can share a batch."""
 
-class _Request(NamedTuple):
-    """Those that are equal can share a batch. Each keeps the version that it began with."""
-
-    version: Version
+    version: ModelVersion
     options: Options
 
 
@@ -50,135 +46,154 @@ class _Job(NamedTuple):
     decoded: float
 
 
-class AdmissionQueue:
-    """A queue and a thread, with room for about `seconds` of work."""
-
-    def __init__(self, batcher: Batcher[Any, Any, Any], seconds: float) -> None:
-        self.batcher = batcher
-        self.admitted = 0
-        self._seconds = seconds
-
-    def check_room(self) -> None:
-        size = self.batcher.max_size
-        timely = min(_MOST_QUEUED_BATCHES * size, self._seconds * self.batcher.jobs_a_second)
-        if self.admitted >= max(_FEWEST_QUEUED_IMAGES, _FEWEST_QUEUED_BATCHES * size, timely):
-            raise OverloadedError
-
-    @contextmanager
-    def making_way(self) -> Iterator[None]:
-        """An image that waits for something else must not keep others out."""
-        self.admitted -= 1
-        try:
-            yield
-        finally:
-            self.admitted += 1
-
-
 class ServedModel:
+    """A model's present version, and the queues that outlive each version.
+
+    Args:
+        version: The first version to serve.
+        decoders: The worker's decoding threads.
+        metrics: The worker's metrics.
+        queue_seconds: How much work may wait in each queue.
+        review: What keeps images for review, if any are kept.
+    """
+
     def __init__(
         self,
-        version: Version,
+        version: ModelVersion,
         decoders: Decoders,
         metrics: Metrics,
         queue_seconds: float,
-        review: Review | None,
+        review: ReviewSampler | None,
     ) -> None:
-        self._decoders, self._review = decoders, review
+        self._decoders = decoders
+        self._review = review
         self._queue_depth = metrics.queue_depth.labels(version.predictor.name)
-        # Costly options have a lane of their own, so that they cannot starve the default.
-        self._usual, self._costly = (
-            AdmissionQueue(Batcher(_run, 1, self._report_depth), queue_seconds) for _ in range(2)
-        )
-        self.take_up(version)
+        # Costly work has a queue of its own, so that it cannot starve the default.
+        self._usual = AdmissionQueue(Batcher(_run, 1, self._report_depth), queue_seconds)
+        self._costly = AdmissionQueue(Batcher(_run, 1, self._report_depth), queue_seconds)
+        self.switch_to(version)
         self._report_depth()
 
-    def take_up(self, version: Version) -> None:
-        predictor, start = version.predictor, perf_counter()
-        predictor.predict_pixels([np.zeros(predictor.manifest.input.shape, np.uint8)], Options())
-        self._usual.batcher.jobs_a_second = 1 / (perf_counter() - start)
+    @property
+    def predictor(self) -> Predictor:
+        """The predictor of the version in service."""
+        return self.version.predictor
+
+    def switch_to(self, version: ModelVersion) -> None:
+        """Serve new requests with this version, and size the queues for it."""
+        predictor = version.predictor
+        blank = np.zeros(predictor.manifest.input.shape, np.uint8)
+        started = perf_counter()
+        predictor.predict_pixels([blank], Options())
+        self._usual.batcher.jobs_per_second = 1 / (perf_counter() - started)
         self._usual.batcher.max_size = predictor.batch_size
         self._costly.batcher.max_size = predictor.costly_batch_size
         self.version = version
 
     def check(self, options: Options) -> None:
-        """What can be refused before the body is read."""
-        self._lane_with_room(_Request(self.version, options))
+        """Refuse what can be refused before the body is read: wrong options, or a full queue."""
+        self._queue_with_room(self.version.predictor, options)
 
     async def predict(
         self, uploads: list[bytes], options: Options, single: bool, request_id: str
     ) -> list[Result]:
-        """A batch at a time, so that one long request neither fills the queue nor jumps it."""
-        request = _Request(self.version, options)
-        inputs = _inputs(uploads, request.version.predictor.manifest, single)
-        lane = self._lane_with_room(request)
-        lane.admitted += (size := min(len(inputs), lane.batcher.max_size))
+        """Return an answer or an error for each image, or for each pair of frames.
+
+        Args:
+            uploads: Image files or data URLs.
+            options: The request's options.
+            single: Whether the request must be for exactly one answer.
+            request_id: What the review folder records for these images.
+
+        Raises:
+            DemurError: The options or the number of uploads are wrong, or there is no room.
+        """
+        version = self.version
+        inputs = _group_frames(uploads, version.predictor, single)
+        queue = self._queue_with_room(version.predictor, options)
+        kind = _Prediction(version, options)
+
+        # A batch goes at a time, so that one long request neither fills the queue nor jumps it.
+        size = min(len(inputs), queue.batcher.max_size)
+        patient = len(inputs) > 1
         results: list[Result] = []
+        queue.admitted += size
         try:
             for start in range(0, len(inputs), size):
-                part = inputs[start : start + size]
-                results += await self._answers(lane, request, part, patient=len(inputs) > 1)
+                batch = inputs[start : start + size]
+                results += await self._predict_batch(queue, kind, batch, patient)
         finally:
-            lane.admitted -= size
+            queue.admitted -= size
+
         if self._review:
-            for files, result in zip(inputs, results, strict=True):
+            for frames, result in zip(inputs, results, strict=True):
                 if not isinstance(result, DemurError):
-                    self._review.offer(files, result, options, request_id)
+                    self._review.offer(frames, result, options, request_id)
         return results
 
-    def _lane_with_room(self, request: _Request) -> AdmissionQueue:
-        predictor = request.version.predictor
-        check_options(request.options, predictor.manifest)
-        lane = self._costly if predictor.is_costly(request.options) else self._usual
-        lane.check_room()
-        return lane
+    def _queue_with_room(self, predictor: Predictor, options: Options) -> AdmissionQueue:
+        check_options(options, predictor.manifest)
+        queue = self._costly if predictor.is_costly(options) else self._usual
+        queue.check_room()
+        return queue
 
-    async def _answers(
-        self, lane: AdmissionQueue, request: _Request, inputs: list[list[bytes]], patient: bool
+    async def _predict_batch(
+        self, queue: AdmissionQueue, kind: _Prediction, inputs: list[list[bytes]], patient: bool
     ) -> list[Result]:
-        decodings = (self._job(lane, request, uploads, patient) for uploads in inputs)
+        predictor = kind.version.predictor
+        decodings = (self._decode(queue, predictor, frames, patient) for frames in inputs)
         # A task for each would cost as much as decoding a tiny image does.
-        if len(inputs) == 1 or all(len(uploads[0]) <= INLINE_BYTES for uploads in inputs):
-            jobs = [await decoding for decoding in decodings]
+        if len(inputs) == 1 or all(len(frames[0]) <= INLINE_BYTES for frames in inputs):
+            images = [await decoding for decoding in decodings]
         else:
-            jobs = await asyncio.gather(*decodings)
-        readable = [job for job in jobs if isinstance(job, _Job)]
-        answers = iter(await lane.batcher.submit(request, readable) if readable else ())
-        return [next(answers) if isinstance(job, _Job) else job for job in jobs]
+            images = await asyncio.gather(*decodings)
 
-    async def _job(
-        self, lane: AdmissionQueue, request: _Request, uploads: list[bytes], patient: bool
+        readable = [image for image in images if not isinstance(image, DemurError)]
+        results = await queue.batcher.submit(kind, readable) if readable else []
+        if len(readable) == len(images):
+            return results
+        remaining = iter(results)
+        return [image if isinstance(image, DemurError) else next(remaining) for image in images]
+
+    async def _decode(
+        self, queue: AdmissionQueue, predictor: Predictor, uploads: list[bytes], patient: bool
     ) -> _Job | DemurError:
-        received, frames = perf_counter(), []
-        preprocessing = request.version.predictor.manifest.input
+        """Decode one input's frames. A bad image is returned as an error, to fail alone."""
+        started = perf_counter()
+        preprocessing = predictor.manifest.input
+        frames = []
         try:
             for upload in uploads:
-                frame = await self._decoders.small(upload, preprocessing)
-                if isinstance(frame, int):
-                    with lane.making_way():
-                        frame = await self._decoders.large(upload, preprocessing, frame, patient)
+                frame = await self._decoders.decode_if_small(upload, preprocessing)
+                if isinstance(frame, LargeImage):
+                    with queue.making_way():
+                        frame = await self._decoders.decode_large(
+                            upload, preprocessing, frame.memory, patient
+                        )
                 frames.append(frame)
         except OverloadedError:
             raise
         except DemurError as error:
             return error.detached()
-        return _Job(stacked(frames), received, perf_counter())
+        return _Job(stacked(frames), started, perf_counter())
 
     def _report_depth(self) -> None:
         self._queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)
 
 
-def _inputs(uploads: list[bytes], manifest: Manifest, single: bool) -> list[list[bytes]]:
-    """The files for each answer."""
-    frames, count = manifest.input.frames, len(uploads)
+def _group_frames(uploads: list[bytes], predictor: Predictor, single: bool) -> list[list[bytes]]:
+    """Return the uploads for each answer."""
+    manifest = predictor.manifest
+    frames = manifest.input.frames
+    count = len(uploads)
     if single and frames == 1 and count > 1:
         raise UnprocessableError(
             f"This route takes one file, not {count}: use …/predict/batch.", "several_files"
         )
-    if count % frames or (single and count != frames):
+    if count % frames != 0 or (single and count != frames):
         raise wrong_frame_count(frames, count)
-    if manifest.regression and count // frames > (
-        most := max(1, _MAX_VALUES // manifest.output_size)
-    ):
+    most = max(1, _MAX_VALUES // manifest.output_size) if manifest.regression else None
+    if most is not None and count // frames > most:
         raise TooLargeError(
             f"This model's outputs are large, so a request may ask for {most:,}: split it.",
             "too_many_files",
@@ -186,10 +201,11 @@ def _inputs(uploads: list[bytes], manifest: Manifest, single: bool) -> list[list
     return [uploads[start : start + frames] for start in range(0, count, frames)]
 
 
-def _run(request: _Request, jobs: list[_Job]) -> list[Result]:
-    (predictor, metrics), started = request.version, perf_counter()
-    results = predictor.predict_pixels([job.pixels for job in jobs], request.options)
-    finished, answers = perf_counter(), []
+def _run(kind: _Prediction, jobs: list[_Job]) -> list[Result]:
+    started = perf_counter()
+    results = kind.version.predictor.predict_pixels([job.pixels for job in jobs], kind.options)
+    finished = perf_counter()
+    answers = []
     for job, result in zip(jobs, results, strict=True):
         if not isinstance(result, DemurError):
             latency = result["latency_ms"]
@@ -197,5 +213,5 @@ def _run(request: _Request, jobs: list[_Job]) -> list[Result]:
             latency["queue"] = milliseconds(started - job.decoded)
             latency["total"] = milliseconds(finished - job.received)
             answers.append(result)
-    metrics.record(answers)
+    kind.version.metrics.record_batch(answers)
     return results

@@ -1,89 +1,95 @@
-"""A worker process, as the supervisor sees it.
-
-Connections go down its channel. Up come one line of JSON once it has loaded, and then heartbeats.
-"""
+"""A worker process, as the supervisor sees it."""
 
 import asyncio
-import json
 import logging
 import os
 import signal
 import socket
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-from demur.server.settings import Settings
+from demur.server.process.channel import Assignment, StartupReport
+from demur.server.settings import METRICS_FOLDER_VARIABLE, Settings
+from demur.system.spelling import on_command_line
 
-# Not an argument, where other users could read the API keys.
-SETTINGS_VARIABLE = "DEMUR_WORKER_SETTINGS"
-HEARTBEAT = b"."
+# A worker that has been silent for this long gets no new connections.
 _SUSPECT_SECONDS = 2
 
 log = logging.getLogger("demur")
 
 
-@dataclass(eq=False)
-class Child:
-    process: asyncio.subprocess.Process
-    channel: socket.socket
-    models: list[str] | None = None
-    """Set once it is ready."""
-    _silent_seconds: int = 0
+class WorkerProcess:
+    """A child process, and the supervisor's end of the channel to it."""
+
+    def __init__(self, process: asyncio.subprocess.Process, channel: socket.socket) -> None:
+        self.process = process
+        self.channel = channel
+        self.is_ready = False
+        self._silent_seconds = 0
 
     @classmethod
     async def spawn(cls, settings: Settings, slot: int, metrics_folder: str) -> Self:
+        """Start a worker, without waiting for it to load its models."""
         channel, far_end = socket.socketpair()
         channel.setblocking(False)
-        variables = {
-            SETTINGS_VARIABLE: json.dumps(settings.model_dump()),
-            "PROMETHEUS_MULTIPROC_DIR": metrics_folder,
-        }
+        assignment = Assignment(settings, slot, far_end.fileno(), on_command_line())
+        environment = os.environ | assignment.to_environment()
+        environment[METRICS_FOLDER_VARIABLE] = metrics_folder
+        command = [sys.executable, "-P", "-m", "demur.server.process.worker"]
         with far_end:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "demur.server.process.worker", str(slot)),
-                str(far_end.fileno()),
-                env=os.environ | variables,
+                *command,
+                env=environment,
                 pass_fds=[far_end.fileno()],
                 # Ctrl-C reaches only the supervisor, which passes it on once.
                 start_new_session=True,
             )
         return cls(process, channel)
 
-    async def report(self) -> dict[str, Any]:
-        """Empty if it died first."""
+    async def read_report(self) -> StartupReport:
+        """Wait for the worker's report. It is empty if the worker died first."""
         received = b""
         while b"\n" not in received:
-            if not (chunk := await self._receive()):
-                return {}
+            chunk = await self._receive()
+            if not chunk:
+                return StartupReport()
             received += chunk
-        return dict(json.loads(received.partition(b"\n")[0]))
+        line, _, _ = received.partition(b"\n")
+        return StartupReport.from_line(line)
 
-    async def kill_if_hung(self, seconds: int) -> None:
-        """Returns when the worker has ended, either way."""
+    async def watch(self, hang_seconds: int) -> None:
+        """Return when the worker ends, and kill it if it is silent for `hang_seconds`."""
         # Timeouts are counted, not the clock, in case it is the supervisor that was paused.
-        while self._silent_seconds < seconds:
+        while self._silent_seconds < hang_seconds:
             try:
-                if not await asyncio.wait_for(self._receive(), 1):
-                    return
-                self._silent_seconds = 0
+                heartbeats = await asyncio.wait_for(self._receive(), 1)
             except TimeoutError:
                 self._silent_seconds += 1
-        log.error("A worker has been silent for %d s.", seconds)
-        self.send(signal.SIGKILL)
+                continue
+            if not heartbeats:
+                return
+            self._silent_seconds = 0
+        log.error("A worker has been silent for %d s.", hang_seconds)
+        self.send_signal(signal.SIGKILL)
 
-    def adopt(self, connection: socket.socket) -> bool:
-        if self.models and self._silent_seconds < _SUSPECT_SECONDS:
-            with suppress(OSError):  # It is swamped, stopping or dead.
-                return bool(socket.send_fds(self.channel, [b"."], [connection.fileno()]))
-        return False
+    def offer(self, connection: socket.socket) -> bool:
+        """Pass a connection to the worker, and return whether it could take it."""
+        if not self.is_ready or self._silent_seconds >= _SUSPECT_SECONDS:
+            return False
+        try:
+            sent = socket.send_fds(self.channel, [b"."], [connection.fileno()])
+        except OSError:  # It is swamped, stopping or dead.
+            return False
+        return sent > 0
 
-    def send(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
+        """Signal the worker, unless it has ended."""
         with suppress(ProcessLookupError):
             self.process.send_signal(number)
 
     async def _receive(self) -> bytes:
-        with suppress(ConnectionError):  # It ended with connections still in the channel.
+        try:
             return await asyncio.get_running_loop().sock_recv(self.channel, 4096)
-        return b""
+        except ConnectionError:  # It ended with connections still in the channel.
+            return b""

@@ -8,57 +8,79 @@ import sys
 from contextlib import suppress
 
 from demur.errors import DemurError
+from demur.system.spelling import option
 
-BACKLOG = 4096
+_BACKLOG = 4096
 _OPEN_FILES = 65_536
 _SO_ATTACH_FILTER = 26
-# Classic BPF: load the TCP flags; if SYN is set keep nothing of the packet, and otherwise all.
-_DROP_SYN = ((0x30, 0, 0, 13), (0x45, 0, 1, 0x02), (0x06, 0, 0, 0), (0x06, 0, 0, 0xFFFFFFFF))
+# A program in classic BPF. Each instruction is an opcode, two jump offsets and an operand.
+_DROP_SYN = (
+    (0x30, 0, 0, 13),  # Load the TCP flags.
+    (0x45, 0, 1, 0x02),  # Unless SYN is set, skip an instruction.
+    (0x06, 0, 0, 0),  # Keep nothing of the packet.
+    (0x06, 0, 0, 0xFFFFFFFF),  # Keep all of it.
+)
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Claim the port at once, but refuse connections until `listen`."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    """Claim the port at once. Connections are refused until `listen` is called.
+
+    Raises:
+        DemurError: The address is taken, or is not this machine's.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.setblocking(False)
     try:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise _cannot_listen(host, port, error) from None
+        raise _cannot_listen(host, port, error) from error
     return listener
 
 
 def listen(listener: socket.socket) -> str:
-    """Returns the URL."""
+    """Start to take connections, and return the service's URL.
+
+    Raises:
+        DemurError: Another process began to listen on the port since `bind`.
+    """
     host, port, *_ = listener.getsockname()
     try:
-        listener.listen(BACKLOG)
+        listener.listen(_BACKLOG)
     except OSError as error:
-        raise _cannot_listen(host, port, error) from None
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        raise _cannot_listen(host, port, error) from error
+    if listener.family == socket.AF_INET6:
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"
 
 
-def ignore_newcomers(listener: socket.socket) -> None:
-    """Closing resets connections that are made but not yet accepted, and so loses their requests.
+def ignore_new_connections(listener: socket.socket) -> None:
+    """Let no further connection begin, so that the listener can be closed without loss.
 
-    After this, none is begun. A client that tries is refused when it tries again.
+    Closing resets the connections that are made but not yet accepted, and so loses their requests.
+    A client that is ignored here is refused when it tries again.
     """
-    if sys.platform == "linux":
-        program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *s) for s in _DROP_SYN))
-        with suppress(OSError):
-            reference = struct.pack("HP", len(_DROP_SYN), ctypes.addressof(program))
-            listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, reference)
+    if sys.platform != "linux":
+        return
+    instructions = b"".join(struct.pack("HBBI", *instruction) for instruction in _DROP_SYN)
+    program = ctypes.create_string_buffer(instructions)
+    reference = struct.pack("HP", len(_DROP_SYN), ctypes.addressof(program))
+    with suppress(OSError):
+        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, reference)
 
 
-def allow_many_connections() -> None:
-    """Each is an open file, of which shells usually allow only 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+def raise_open_file_limit() -> None:
+    """Allow many connections. Each is an open file, of which shells usually allow only 1,024."""
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = min(hard_limit, _OPEN_FILES)
     with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, wanted), hard_limit))
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> DemurError:
     return DemurError(
-        f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
+        f"Cannot listen on {host}:{port}: {error.strerror}. "
+        f"Choose another {option('host')} or {option('port')}."
     )

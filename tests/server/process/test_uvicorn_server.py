@@ -6,7 +6,7 @@ import uvicorn
 from starlette.responses import Response
 from uvicorn.server import ServerState
 
-from demur.server.process.connection import IDLE_SECONDS, Connection
+from demur.server.process.uvicorn_server import IDLE_SECONDS, Connection
 
 
 async def app(scope, receive, send):
@@ -44,6 +44,30 @@ def test_a_silent_client_is_dropped_unless_it_is_waiting_for_an_answer(sent, clo
     client, accepted = socket.socketpair()
     with client:
         asyncio.run(scenario(client, accepted))
+
+
+@pytest.mark.parametrize("sent_before", [0, 9])
+def test_a_request_on_its_way_at_shutdown_is_answered(sent_before):
+    request = b"GET / HTTP/1.1\r\n\r\n"
+
+    async def scenario(client, accepted):
+        loop = asyncio.get_running_loop()
+        config = uvicorn.Config(Response("hello"), interface="asgi3", ws="none", log_config=None)
+        _, connection = await loop.connect_accepted_socket(
+            lambda: Connection(config, ServerState(), {}), accepted
+        )
+        client.sendall(request[:sent_before])
+        await asyncio.sleep(0.05)
+        connection.shutdown()
+        client.sendall(request[sent_before:])
+        return await loop.sock_recv(client, 4096)
+
+    client, accepted = socket.socketpair()
+    client.setblocking(False)
+    with client:
+        reply = asyncio.run(scenario(client, accepted))
+    assert reply.startswith(b"HTTP/1.1 200")
+    assert b"connection: close" in reply
 
 
 @pytest.mark.parametrize(
