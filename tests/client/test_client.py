@@ -1,17 +1,20 @@
 import asyncio
 import json
+import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import numpy as np
 import pytest
 from PIL import Image
 
 import demur
 from demur.bundle.store import artifacts_folder
-from demur.errors import DemurError
+from demur.errors import DemurError, NotFoundError, UnavailableError
+from tests.files import png_claiming
 
 SEVEN = artifacts_folder() / "samples/seven.png"
 
@@ -97,3 +100,45 @@ def test_mistakes_are_named_and_spoil_no_other_answer(server, digits):
             for several in (client.predict_many, client.fuse, digits.predict_many):
                 with pytest.raises(DemurError, match="put it in a list"):
                     list(several(one))
+
+
+@pytest.mark.parametrize(
+    ("image", "options"),
+    [
+        (b"junk", {}),
+        (SEVEN.read_bytes()[:100], {}),
+        (png_claiming(20_000, 20_000), {}),
+        ("missing.png", {}),
+        (SEVEN, {"gamma": 2}),
+        (SEVEN, {"method": "adf", "noise_std": 2}),
+    ],
+    ids=["junk", "cut", "huge", "missing", "gamma", "noise"],
+)
+def test_an_error_has_the_class_that_it_has_in_process(server, digits, image, options):
+    with pytest.raises(DemurError) as local:
+        digits.predict(image, **options)
+    assert type(local.value) is not DemurError
+    with demur.Client(server.url) as client:
+        with pytest.raises(DemurError) as remote:
+            client.predict(image, **options)
+        errors = [remote.value]
+        if not options:
+            errors += client.predict_many([image])
+    for error in errors:
+        assert type(error) is type(local.value)
+        assert (error.code, error.status) == (local.value.code, local.value.status)
+
+
+def test_an_unknown_model_is_not_found(server):
+    with demur.Client(server.url, model="other") as client, pytest.raises(NotFoundError):
+        client.predict(SEVEN)
+
+
+def test_a_failure_to_connect_keeps_its_cause():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))  # Without `listen`, connections are refused.
+        _, port = unused.getsockname()
+        client = demur.Client(f"http://127.0.0.1:{port}")
+        with client, pytest.raises(UnavailableError, match="Cannot reach") as caught:
+            client.predict(SEVEN)
+    assert isinstance(caught.value.__cause__, httpx.ConnectError)

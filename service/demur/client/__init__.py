@@ -7,45 +7,92 @@ from typing import Any, Self
 
 import httpx
 
-from demur.client.calls import Call, Service, batches, result_of, uploads_of
+from demur.client.calls import Call, Service
+from demur.client.replies import read_answer, read_fused, read_results
+from demur.client.uploads import batches, uploads_of, uploads_of_views
 from demur.errors import DemurError
-from demur.images.preprocessing import Frames, ImageLike
+from demur.images.sources import Frames, ImageLike
 from demur.schema import Answer, Fused
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+_DEFAULT_PATIENCE = 120
+_TIMEOUT = httpx.Timeout(300, connect=10)
 
 
 class Client:
-    """It predicts as `demur.load(bundle)` does. Options are those of the query string.
+    """A connection to a service, which predicts as `demur.load(bundle)` does.
 
-    `patience` is how many seconds a request may spend being told to try again.
+    A failure raises the same class of error as it would in process. A service that cannot be
+    reached, or stays overloaded, raises UnavailableError.
+
+    Args:
+        url: The address of the service, or of one model on it.
+        model: The model's name. It is needed if the service has several.
+        api_key: The key to send, if the service requires one.
+        patience: How many seconds a request may spend being told to try again.
+
+    Raises:
+        DemurError: The key cannot be sent in a header.
     """
 
     def __init__(
         self,
-        url: str = "http://127.0.0.1:8000",
+        url: str = _DEFAULT_URL,
         model: str | None = None,
         api_key: str | None = None,
-        patience: float = 120,
+        patience: float = _DEFAULT_PATIENCE,
     ) -> None:
         self._service = Service(url, model, api_key, patience)
-        self._http = httpx.Client(**self._service.settings)
+        self._http = httpx.Client(headers=self._service.headers, timeout=_TIMEOUT)
 
     def predict(self, image: Frames, **options: Any) -> Answer:
-        """For a path, a file's bytes, a Pillow image, a uint8 array, or a pair of frames."""
-        return self._make(self._service.call("", uploads_of(image), options))  # type: ignore[no-any-return]
+        """Return the answer for one image.
+
+        Args:
+            image: A path, a file's bytes, a Pillow image, a uint8 array, or a pair of frames.
+            options: Overrides for this prediction.
+
+        Raises:
+            DemurError: The image or an option cannot be used, or the request failed.
+        """
+        call = self._service.predict(uploads_of(image), options)
+        return read_answer(self._send(call))
 
     def predict_many(
         self, images: Iterable[Frames], **options: Any
     ) -> Iterator[Answer | DemurError]:
-        """A result for each image, in order. One that fails yields its error."""
+        """Yield a result for each image, in order. One that fails yields its error.
+
+        Args:
+            images: Any number of images, each as for `predict`.
+            options: Overrides for these predictions.
+
+        Raises:
+            DemurError: An option cannot be used, or a request failed.
+        """
         for batch in batches(images):
-            reply = batch.files and self._make(self._service.call("/batch", batch.files, options))
-            yield from batch.results(reply)
+            results = []
+            if batch.files:
+                call = self._service.predict_batch(batch.files, options)
+                results = read_results(self._send(call))
+            yield from batch.merge(results)
 
     def fuse(self, views: Sequence[ImageLike], also: Sequence[str] = (), **options: Any) -> Fused:
-        """`also` names further models."""
-        return self._make(self._service.fusion(views, also, options))  # type: ignore[no-any-return]
+        """Return one prediction from several views of one object.
+
+        Args:
+            views: The images of the object.
+            also: The names of further models, which see every view too.
+            options: Overrides for this prediction. Fusion takes only `gamma`.
+
+        Raises:
+            DemurError: A view, a model or an option cannot be used, or the request failed.
+        """
+        call = self._service.fuse(uploads_of_views(views), also, options)
+        return read_fused(self._send(call))
 
     def close(self) -> None:
+        """Close the connections."""
         self._http.close()
 
     def __enter__(self) -> Self:
@@ -54,48 +101,61 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make(self, call: Call) -> Any:
-        with call.explained():
-            while pause := call.pause(response := self._http.post(**call.arguments)):
-                time.sleep(pause)
-        return result_of(response)
+    def _send(self, call: Call) -> httpx.Response:
+        while True:
+            with call.explaining_failures():
+                response = self._http.post(call.url, params=call.query, files=call.form)
+            seconds = call.retry_delay(response)
+            if seconds is None:
+                return response
+            time.sleep(seconds)
 
 
 class AsyncClient:
-    """As `Client`, with `await` and `async for`."""
+    """The same as `Client`, with `await` and `async for`. Images are read on a thread."""
 
     def __init__(
         self,
-        url: str = "http://127.0.0.1:8000",
+        url: str = _DEFAULT_URL,
         model: str | None = None,
         api_key: str | None = None,
-        patience: float = 120,
+        patience: float = _DEFAULT_PATIENCE,
     ) -> None:
         self._service = Service(url, model, api_key, patience)
-        self._http = httpx.AsyncClient(**self._service.settings)
+        self._http = httpx.AsyncClient(headers=self._service.headers, timeout=_TIMEOUT)
 
     async def predict(self, image: Frames, **options: Any) -> Answer:
+        """Return the answer for one image, as `Client.predict` does."""
         files = await asyncio.to_thread(uploads_of, image)
-        return await self._make(self._service.call("", files, options))  # type: ignore[no-any-return]
+        call = self._service.predict(files, options)
+        return read_answer(await self._send(call))
 
     async def predict_many(
         self, images: Iterable[Frames], **options: Any
     ) -> AsyncIterator[Answer | DemurError]:
+        """Yield a result for each image, as `Client.predict_many` does."""
         remaining = batches(images)
-        while batch := await asyncio.to_thread(next, remaining, None):
-            reply = batch.files and await self._make(
-                self._service.call("/batch", batch.files, options)
-            )
-            for result in batch.results(reply):
+        while True:
+            batch = await asyncio.to_thread(next, remaining, None)
+            if batch is None:
+                return
+            results = []
+            if batch.files:
+                call = self._service.predict_batch(batch.files, options)
+                results = read_results(await self._send(call))
+            for result in batch.merge(results):
                 yield result
 
     async def fuse(
         self, views: Sequence[ImageLike], also: Sequence[str] = (), **options: Any
     ) -> Fused:
-        call = await asyncio.to_thread(self._service.fusion, views, also, options)
-        return await self._make(call)  # type: ignore[no-any-return]
+        """Return one prediction from several views, as `Client.fuse` does."""
+        files = await asyncio.to_thread(uploads_of_views, views)
+        call = self._service.fuse(files, also, options)
+        return read_fused(await self._send(call))
 
     async def aclose(self) -> None:
+        """Close the connections."""
         await self._http.aclose()
 
     async def __aenter__(self) -> Self:
@@ -104,8 +164,11 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _make(self, call: Call) -> Any:
-        with call.explained():
-            while pause := call.pause(response := await self._http.post(**call.arguments)):
-                await asyncio.sleep(pause)
-        return result_of(response)
+    async def _send(self, call: Call) -> httpx.Response:
+        while True:
+            with call.explaining_failures():
+                response = await self._http.post(call.url, params=call.query, files=call.form)
+            seconds = call.retry_delay(response)
+            if seconds is None:
+                return response
+            await asyncio.sleep(seconds)

@@ -1,0 +1,65 @@
+"""Turn the service's replies into the answers and the errors that a predictor would give.
+
+Each `read_…` function raises the error that the reply holds, or UnavailableError if the reply is
+not demur's.
+"""
+
+from typing import Any, cast
+
+import httpx
+import numpy as np
+
+from demur.errors import DemurError, UnavailableError, error_for
+from demur.schema import Answer, Fused
+
+
+def read_answer(response: httpx.Response) -> Answer:
+    """Return the answer in a reply from …/predict."""
+    return _as_answer(_read_document(response, "outlier"))
+
+
+def read_fused(response: httpx.Response) -> Fused:
+    """Return the answer in a reply from …/predict/fused."""
+    return cast(Fused, read_answer(response))
+
+
+def read_results(response: httpx.Response) -> list[Answer | DemurError]:
+    """Return an answer or an error for each image in a reply from …/predict/batch."""
+    results: list[Answer | DemurError] = []
+    for item in _read_document(response, "results")["results"]:
+        if "error" in item:
+            results.append(error_for(None, item["code"], item["error"]))
+        else:
+            results.append(_as_answer(item))
+    return results
+
+
+def _read_document(response: httpx.Response, expected_key: str) -> dict[str, Any]:
+    try:
+        document = response.json()
+    except ValueError as error:
+        raise _not_demur(response) from error
+    if not isinstance(document, dict):
+        raise _not_demur(response)
+    if "error" in document and "code" in document:
+        raise error_for(response.status_code, document["code"], document["error"])
+    if expected_key not in document:
+        raise _not_demur(response)
+    return document
+
+
+def _as_answer(document: dict[str, Any]) -> Answer:
+    if "mean" in document:  # Regression gives arrays, as it does in process.
+        document["mean"] = np.array(document["mean"], np.float32)
+        for end in ("lower", "upper"):
+            document["interval"][end] = np.array(document["interval"][end], np.float32)
+        for name, values in document["variance"].items():
+            document["variance"][name] = np.array(values, np.float32)
+    return cast(Answer, document)
+
+
+def _not_demur(response: httpx.Response) -> DemurError:
+    return UnavailableError(
+        f"{response.url} answered {response.status_code}, and not as demur does: check the URL.",
+        "unreachable",
+    )
