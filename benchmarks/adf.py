@@ -17,13 +17,13 @@ from benchmarks import datasets, eager, regressions
 from benchmarks.datasets import BUILD, data_folder
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
-from demur.export.backbone.regression import OUTPUT
-from demur.export.backbone.splitting import HEAD_INPUT
+from demur.export.backbone.feature_graph import HEAD_INPUT
 from demur.export.fitting.dropout import NoiseSampler
 from demur.predictor import Predictor
+from demur.runtime.backbone import OUTPUT
 from demur.runtime.mc_dropout import MCDropout
 from demur.schema import Options
-from demur.summary import table
+from demur.system.text import table
 
 NOISE = (0.01, 0.03, 0.07, 0.14, 0.2)
 """All but the last lie between the levels that the correction is fitted at."""

@@ -15,7 +15,7 @@ from benchmarks.files import encoded
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
 from demur.export.backbone.splitting import SplitNetwork, split_network
-from demur.export.sources.opening import Source
+from demur.export.sources.source import Source
 from examples import mnist, train_paper_network
 
 BUILD = Path("build")

@@ -16,7 +16,7 @@ from demur.datasets.example import Example
 from demur.export.sources.conversion import convert_module
 from demur.images.streaming import batch_size, decoded_batches
 from demur.runtime.session import Session
-from demur.summary import table
+from demur.system.text import table
 
 FOLDER = datasets.BUILD / "export"
 

@@ -18,8 +18,8 @@ from demur.evaluation.methods import answers_by_method, quality
 from demur.export.backbone.splitting import split_network
 from demur.export.fitting.splits import Sets
 from demur.export.sources.opening import open_model
-from demur.images.augmentation import as_jpeg, toned
-from demur.summary import table
+from demur.images.augmentation import adjust_levels, as_jpeg
+from demur.system.text import table
 from examples import simulation
 
 RATE = 0.01
@@ -28,10 +28,10 @@ HARMLESS = {
     "256 pixels": lambda image: (
         ImageOps.contain(image, (256, 256), Image.LANCZOS) if max(image.size) > 256 else image
     ),
-    "brighter": partial(toned, gain=1.1),
-    "darker": partial(toned, gain=0.9),
-    "black raised": partial(toned, gain=0.9, black=25.5),
-    "black lowered": partial(toned, black=-25.5),
+    "brighter": partial(adjust_levels, gain=1.1),
+    "darker": partial(adjust_levels, gain=0.9),
+    "black raised": partial(adjust_levels, gain=0.9, black=25.5),
+    "black lowered": partial(adjust_levels, black=-25.5),
 }
 
 

@@ -8,7 +8,7 @@ import demur
 from benchmarks.datasets import mnist_test
 from demur.datasets.example import Example
 from demur.predictor import Predictor
-from demur.summary import percent, table
+from demur.system.text import percent, table
 
 
 def views(image: np.ndarray, random: np.random.Generator) -> list[Image.Image]:

@@ -8,15 +8,15 @@ import httpx
 import numpy as np
 import onnx
 import torch
+from demur.classifier import activations
 
 from benchmarks import datasets
 from benchmarks.servers import serving
 from benchmarks.trials import CPU, Trial
 from demur.bundle.serialisation import from_arrays
-from demur.classifier import activations
 from demur.graph.editing import cut
 from demur.runtime.session import Session
-from demur.summary import percent, table
+from demur.system.text import percent, table
 from demur.uncertainty.ood.score import OODScore
 from examples.simulation import RUNS, error_bounds
 

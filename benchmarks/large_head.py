@@ -7,16 +7,16 @@ import time
 
 import numpy as np
 import torch
+from demur.classifier import Classifier, activations
 from laplace import Laplace
 
 import demur
 from benchmarks.datasets import BUILD, data_folder
-from demur.classifier import Classifier, activations
 from demur.datasets.sets import open_set
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.runtime.session import Session
 from demur.schema import Options
-from demur.summary import table
+from demur.system.text import table
 from demur.uncertainty.laplace.predictive import sample_logits, standard_noise
 
 

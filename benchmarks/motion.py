@@ -8,7 +8,7 @@ import demur
 from benchmarks.datasets import BUILD
 from benchmarks.regressions import middlebury_tiles, motion_network, motion_photos
 from benchmarks.variants import Run, Variants, likelihoods
-from demur.summary import table
+from demur.system.text import table
 from examples import motion
 
 NOISE = (0, 0.02, 0.05, 0.1)

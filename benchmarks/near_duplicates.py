@@ -18,7 +18,7 @@ from demur.export.fitting.splits import Sets
 from demur.export.sources.opening import open_model
 from demur.runtime.features import FeatureSet
 from demur.runtime.screening import screen
-from demur.summary import percent, table
+from demur.system.text import percent, table
 
 SPLITS = 20
 MISS_RATES = (0.05, 0.2, 0.4)

@@ -7,14 +7,14 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+from demur.classifier import Classifier
 
 import demur
 from benchmarks import datasets
-from demur.classifier import Classifier
 from demur.evaluation import metrics
 from demur.runtime.session import Session
 from demur.schema import Options
-from demur.summary import percent, table
+from demur.system.text import percent, table
 from examples.mnist import tensors
 
 GAMMA = 0.9

@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from demur.uncertainty.activations import Activations
 from pytorch_ood import detector
 from torch import Tensor
-
-from demur.uncertainty.activations import Activations
 
 Detector = Callable[[Activations], Tensor]
 logging.getLogger("pytorch_ood").setLevel(logging.ERROR)

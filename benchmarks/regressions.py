@@ -12,7 +12,7 @@ from torch import nn
 import demur
 from benchmarks.datasets import BUILD, data_folder
 from demur.datasets.example import Example
-from demur.datasets.regression_targets import open_measured, target_of
+from demur.datasets.regression_targets import open_regression_set, target_of
 from demur.datasets.sets import open_set
 from examples import motion, steering
 
@@ -37,7 +37,7 @@ def trained(name: str, network: nn.Module, train: Callable[[], nn.Module]) -> nn
 def driving() -> tuple[list[Example], list[Example], list[Example]]:
     """To train on, every other stretch of the drive. Of the rest, the earlier half calibrates
     and the later half tests."""
-    frames = open_measured(data_folder() / "driving/driving_log.csv", ["steering"])
+    frames = open_regression_set(data_folder() / "driving/driving_log.csv", ["steering"])
     seen, unseen = (
         [frame for row, frame in enumerate(frames) if row // STRETCH % 2 == side] for side in (0, 1)
     )

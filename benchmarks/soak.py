@@ -54,16 +54,16 @@ def cases() -> dict[str, tuple[float, list[Case]]]:
     others = [
         image for kind in ("JPEG", "WEBP", "HEIF", "TIFF") for image in answered(200, kind, 9)
     ]
-    some = [file for file, _ in small[:50]]
+    chosen = [file for file, _ in small[:50]]
     bad = [
-        *(Case(post(file[:-60]), 422) for file in some[:5]),
+        *(Case(post(file[:-60]), 422) for file in chosen[:5]),
         Case(post(b"<html>Not found</html>"), 415),
         Case(post(b""), 400),
         Case(post(b'{"file": '), 400),
-        Case(post(form(some[0])[:-9]), 400),
+        Case(post(form(chosen[0])[:-9]), 400),
         Case(post(png_claiming(9000, 9000)), 413),
-        Case(post(some[0], "/v1/predict?gamma=2"), 422),
-        Case(post(some[0], "/v1/models/none/predict"), 404),
+        Case(post(chosen[0], "/v1/predict?gamma=2"), 422),
+        Case(post(chosen[0], "/v1/models/none/predict"), 404),
     ]
     return {
         "raw": (50, good(post)),
@@ -74,8 +74,8 @@ def cases() -> dict[str, tuple[float, list[Case]]]:
         "other formats": (1, good(post, others)),
         "large": (0.05, good(post, large)),
         "bad": (15, bad),
-        "left while sending": (4, [Case(post(file)[:-50], None) for file in some]),
-        "left while waiting": (4, [Case(post(file), None) for file in some]),
+        "left while sending": (4, [Case(post(file)[:-50], None) for file in chosen]),
+        "left while waiting": (4, [Case(post(file), None) for file in chosen]),
         "left a large one": (0.05, [Case(post(f)[:n], None) for f, _ in large for n in (-9, None)]),
     }
 

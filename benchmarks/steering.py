@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.regressions import driving, steering_bundle
 from benchmarks.variants import Run, Variants, likelihoods
-from demur.summary import table
+from demur.system.text import table
 from demur.uncertainty.intervals import conformal_rank, sorted_scores
 
 NOISE = (0, 0.02, 0.05, 0.1, 0.2)

@@ -14,7 +14,7 @@ from demur.datasets.sets import open_set
 from demur.export.backbone.splitting import split_network
 from demur.export.fitting.splits import Sets
 from demur.export.sources.opening import open_model
-from demur.summary import percent, table
+from demur.system.text import percent, table
 
 SHARES = (0.003, 0.01, 0.02)
 

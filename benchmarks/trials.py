@@ -8,22 +8,23 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from demur.classifier import Classifier, activations
+from demur.export.fitting.curvature import plan_fitting
+from demur.export.pipeline import fit_bundle
 from PIL import Image
 
 from benchmarks.datasets import BUILD
 from benchmarks.peers import Detector, fit_peers
-from demur.bundle.manifest import CovarianceForm, Guarantees
-from demur.bundle.store import Bundle
-from demur.classifier import Classifier, activations
+from demur.bundle.contents import Bundle
+from demur.bundle.manifest import Guarantees
 from demur.datasets.example import Example
 from demur.datasets.labels import Classes
 from demur.evaluation.scoring import Scored, score
 from demur.export.backbone.splitting import SplitNetwork
-from demur.export.fitting.curvature import plan_fitting
 from demur.export.fitting.splits import Sets, Splits, make_splits
-from demur.export.pipeline import fit_bundle
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.runtime.session import Session
+from demur.uncertainty.laplace.covariance import CovarianceForm
 
 FOLDS = 5
 CPU = torch.device("cpu")
@@ -131,7 +132,7 @@ class Trial:
         examples = self.splits.sample.examples + self.splits.unsampled + self.splits.tuning.examples
         weights = self.classifier.weights
         training = activations(FeatureSet.joined(self.memory.stream(examples)).outputs, weights)
-        labels = self.bundle.manifest.classes.numbers(examples)
+        labels = self.bundle.manifest.classes.indices_of(examples)
         return fit_peers(training, labels, weights, self.memory.extractor.hidden_widths)
 
     def served(self, examples: list[Example], labelled: bool = False) -> Scored:

@@ -14,7 +14,7 @@ from demur.export.fitting.dropout import with_settings
 from demur.predictor import Predictor
 from demur.schema import Options
 from demur.uncertainty.intervals import (
-    fit_weights,
+    fit_variance_weights,
     gaussian_nll,
     variance_terms,
     weighted,
@@ -86,7 +86,7 @@ def likelihoods(calibration: dict[str, Run], test: dict[str, Run]) -> dict[str, 
     for name, run in test.items():
         known = calibration[name]
         # Of a variance of zero, this leaves the constant alone.
-        weights = fit_weights(known.errors, known.terms)
+        weights = fit_variance_weights(known.errors, known.terms)
         losses[name] = run.nll(weighted(weights, run.terms))
     both = test["both"]
     return losses | {

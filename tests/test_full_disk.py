@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.cli import main
 from demur.system.atomic import atomic_file
 from tests.conftest import DATA

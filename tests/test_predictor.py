@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import demur
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.errors import DemurError
 from demur.schema import Options
 from tests.networks import graph

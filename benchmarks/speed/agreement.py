@@ -7,12 +7,12 @@ import numpy as np
 import demur
 from benchmarks.datasets import data_folder
 from benchmarks.speed import images, networks
-from demur.bundle.store import Bundle
+from demur.bundle.contents import Bundle
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
 from demur.predictor import Predictor
 from demur.schema import Prediction
-from demur.summary import table
+from demur.system.text import table
 
 
 def show_reduced_decoding() -> None:
@@ -59,7 +59,7 @@ def show_int8() -> None:
             list(predictor.predict_many(e.source for e in part))
             for part in (familiar, *foreign.values())
         ]
-        right = [a["class_index"] for a in answers[0]] == predictor.manifest.classes.numbers(
+        right = [a["class_index"] for a in answers[0]] == predictor.manifest.classes.indices_of(
             familiar
         )
         caught = (["unfamiliar" in answer["reasons"] for answer in part] for part in answers)

@@ -13,6 +13,7 @@ from time import perf_counter
 
 import numpy as np
 import torch
+from demur.export.fitting.curvature import Curvature
 
 import demur
 from benchmarks.datasets import data_folder, mnist_test, mnist_training_and_calibration
@@ -23,12 +24,11 @@ from benchmarks.speed.contenders import prepared
 from benchmarks.speed.figures import in_turn, spread
 from demur.cli import main as command
 from demur.datasets.folders import image_files
-from demur.export.fitting.curvature import Curvature
 from demur.images.streaming import batch_size, decoded_batches
 from demur.predictor import Predictor
 from demur.runtime.features import FeatureExtractor
 from demur.runtime.session import Session
-from demur.summary import table
+from demur.system.text import table
 from examples import mnist
 
 Ways = dict[str, Callable[[], object]]

@@ -30,7 +30,7 @@ from benchmarks.speed.rivals import BOTH, LAPLACE, PLAIN
 from benchmarks.traffic import forms, inferences, raw, wrk
 from demur.images.streaming import batch_size
 from demur.runtime.session import Session
-from demur.summary import table
+from demur.system.text import table
 
 # The best of a search over batch sizes, waits and workers.
 _FOR_DIGITS = {

@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 import torch
+from demur.classifier import Classifier
 
 import demur
 from benchmarks.speed import images, networks
 from benchmarks.speed.figures import spread, timed
-from demur.classifier import Classifier
 from demur.runtime.session import Session
 from demur.schema import Options
-from demur.summary import table
+from demur.system.text import table
 
 _BATCHES = {"cpu": (1, 64), "cuda": (1, 64, 1024, 16_384)}
 

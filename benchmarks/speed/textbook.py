@@ -6,12 +6,12 @@ import os
 import numpy as np
 import onnxruntime
 import torch
+from demur.classifier import activations
 from fastapi import FastAPI, UploadFile
 from PIL import Image
 
 import demur
 from demur.bundle.serialisation import from_arrays
-from demur.classifier import activations
 from demur.uncertainty.ood.score import OODScore, p_values
 
 bundle = demur.read_bundle(os.environ["BUNDLE"])

@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from demur.client import Client as Client
     from demur.errors import DemurError as DemurError
     from demur.evaluation.evaluate import evaluate_bundle as evaluate_bundle
-    from demur.export.pipeline import export_bundle as export_bundle
-    from demur.export.recalibration import calibrate_bundle as calibrate_bundle
-    from demur.export.updating import update_bundle as update_bundle
-    from demur.fusion import fuse as fuse
+    from demur.export.commands import calibrate_bundle as calibrate_bundle
+    from demur.export.commands import export_bundle as export_bundle
+    from demur.export.commands import update_bundle as update_bundle
+    from demur.predictor import fuse as fuse
     from demur.predictor import load as load
     from demur.server.process.supervisor import serve as serve
-    from demur.summary import describe as describe
+    from demur.tasks.description import describe as describe
     from demur.uncertainty.laplace.recursion import update_covariance as update_covariance
 
 __version__ = "0.2.0.dev0"
@@ -29,15 +29,15 @@ _HOMES = {
     "AsyncClient": "client",
     "Client": "client",
     "DemurError": "errors",
-    "calibrate_bundle": "export.recalibration",
-    "describe": "summary",
+    "calibrate_bundle": "export.commands",
+    "describe": "tasks.description",
     "evaluate_bundle": "evaluation.evaluate",
-    "export_bundle": "export.pipeline",
-    "fuse": "fusion",
+    "export_bundle": "export.commands",
+    "fuse": "predictor",
     "load": "predictor",
     "read_bundle": "bundle.store",
     "serve": "server.process.supervisor",
-    "update_bundle": "export.updating",
+    "update_bundle": "export.commands",
     "update_covariance": "uncertainty.laplace.recursion",
 }
 __all__ = list(_HOMES)

@@ -63,7 +63,7 @@ class UnprocessableError(DemurError):
     status = 422
 
 
-class HeadTooLargeError(DemurError):
+class HeadersTooLargeError(DemurError):
     """The request's headers are over the limit."""
 
     status = 431
@@ -120,7 +120,7 @@ _CLASS_BY_CODE: dict[str, type[DemurError]] = {
     "several_files": UnprocessableError,
     "wrong_field": UnprocessableError,
     "wrong_frames": UnprocessableError,
-    "headers_too_large": HeadTooLargeError,
+    "headers_too_large": HeadersTooLargeError,
     "network_failed": ModelError,
     "internal": DemurError,  # It shares its status with ModelError, but is no fault of a network.
     "draining": UnavailableError,
@@ -135,7 +135,7 @@ _CLASS_BY_STATUS: dict[int | None, type[DemurError]] = {
         TooLargeError,
         UnsupportedImageError,
         UnprocessableError,
-        HeadTooLargeError,
+        HeadersTooLargeError,
         ModelError,
         UnavailableError,
     )

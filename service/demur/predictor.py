@@ -1,67 +1,67 @@
-"""A bundle and images in, predictions out: the one path that every interface takes."""
+"""A bundle and images in, answers out: the one path that every interface takes."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple, Unpack, cast
 
 import numpy as np
 import torch
-from torch.utils.dlpack import from_dlpack
 
-from demur import answers
-from demur.bundle.store import Bundle, Location, read_bundle
-from demur.classifier import Classifier, Features
-from demur.details import add_details
-from demur.errors import DemurError, ModelError
-from demur.images.preprocessing import Frames, Pixels, check_several
-from demur.images.streaming import batch_size, decoded_batches
-from demur.offers import check_options, noise_std
-from demur.regressor import Regressor
-from demur.runtime.mc_dropout import MCDropout
-from demur.runtime.session import CUDA_PROVIDER, Session, cuda_provider_installed
-from demur.schema import Answer, Latency, ModelId, Options, milliseconds
+from demur.bundle.contents import AnyBundle
+from demur.bundle.locations import Location
+from demur.bundle.store import read_bundle
+from demur.errors import DemurError, ModelError, UnprocessableError
+from demur.images.sources import Frames, ImageLike, Pixels, check_several
+from demur.images.streaming import decoded_batches
+from demur.runtime.devices import choose_device
+from demur.runtime.session import CUDA_PROVIDER, cuda_provider_installed
+from demur.schema import Answer, Fused, Latency, ModelId, OptionKeywords, Options, milliseconds
+from demur.tasks.classification.fusion import Fusion
+from demur.tasks.protocol import Method
+from demur.tasks.registry import TASKS
+from demur.uncertainty.decision import decide
+
+Result = Answer | DemurError
 
 log = logging.getLogger("demur")
 
 
-def load(bundle: Location | None = None, device: str = "auto") -> "Predictor":
-    """Open a bundle for use in this process; with no path, the built-in `digits`."""
-    return Predictor(read_bundle(bundle), device)
+class Arrival(NamedTuple):
+    """What happened to an input before its batch began. Both are for the latencies."""
+
+    decode_seconds: float = 0.0
+    queued_at: float | None = None
+    """When it began to wait, by `perf_counter`. In process nothing waits."""
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    chosen = "cuda:0" if name == "cuda" else name
-    if chosen not in ("cpu", *gpus):
-        raise DemurError(
-            f"The device {name!r} is not available: torch {torch.__version__} finds "
-            f"{', '.join(gpus) or 'no CUDA GPU'}. Use --device cpu or --device auto."
-        )
-    return torch.device(chosen)
+class Decoded(NamedTuple):
+    """One answer's preprocessed pixels."""
+
+    pixels: Pixels
+    arrival: Arrival = Arrival()
 
 
 class Predictor:
-    def __init__(self, bundle: Bundle, device: str = "auto", threads: int | None = None) -> None:
+    """A bundle that is loaded and ready to answer.
+
+    Args:
+        bundle: What `read_bundle` returns.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        threads: How many threads the network may use. The default is every usable core.
+
+    Raises:
+        DemurError: The device is not available, or the network cannot be loaded.
+    """
+
+    def __init__(self, bundle: AnyBundle, device: str = "auto", threads: int | None = None) -> None:
         self.name = bundle.name
-        self.manifest = manifest = bundle.manifest
+        self.manifest = bundle.manifest
+        self.identity: ModelId = {"name": bundle.name, "version": bundle.manifest.version}
         self.device = choose_device(device)
-        self.identity: ModelId = {"name": bundle.name, "version": manifest.version}
-        self._passes = MCDropout(bundle, self.device, threads) if manifest.dropout else None
-        self.batch_size = self.costly_batch_size = batch_size(manifest.input)
-        if self._passes:
-            self.costly_batch_size = max(1, min(self.batch_size // 8, self._passes.batch_size))
-        self.head: Classifier | Regressor
-        if self._passes and manifest.regression:
-            self.batch_size = min(self.batch_size, self._passes.batch_size)
-            self.runner = self._passes.plain
-            self.head = Regressor(manifest, bundle.arrays, self.device)
-        else:
-            self.runner = Session(bundle.graph, self.device.index, threads)
-            self.head = Classifier(manifest, bundle.arrays, self.device)
-        if self.device.type == "cuda" and self.runner.provider != CUDA_PROVIDER:
+        self.task = TASKS[bundle.manifest.task](bundle, self.device, threads)
+
+        if self.device.type == "cuda" and self.task.session.provider != CUDA_PROVIDER:
             if not cuda_provider_installed():
                 log.warning("The network runs on the CPU: install onnxruntime-gpu to move it.")
             elif device != "auto":
@@ -69,98 +69,180 @@ class Predictor:
 
     @property
     def hardware(self) -> str:
-        return f"features on {self.runner.provider}, uncertainty on {self.device}"
+        """What runs the network and the sampling, in words."""
+        return f"features on {self.task.session.provider}, uncertainty on {self.device}"
 
-    def predict(self, image: Frames, **options: Any) -> Answer:
-        """Answer for a path, a file's bytes, a Pillow image, a uint8 array, or a pair of frames."""
+    def predict(self, image: Frames, **options: Unpack[OptionKeywords]) -> Answer:
+        """Answer for one image.
+
+        Args:
+            image: A path, a file's bytes, a Pillow image, a uint8 array, or a pair of those.
+            options: Those of the HTTP API.
+
+        Raises:
+            DemurError: The image cannot be read, or an option cannot be honoured.
+        """
         (result,) = self.predict_many([image], **options)
         if isinstance(result, DemurError):
             raise result
         return result
 
     def predict_many(
-        self, images: Iterable[Frames], **options: Any
-    ) -> Iterator[Answer | DemurError]:
-        """A result for each image, in order. One that fails yields its error."""
-        check_options(parsed := Options.parse(options), self.manifest)
+        self, images: Iterable[Frames], **options: Unpack[OptionKeywords]
+    ) -> Iterator[Result]:
+        """Yield a result for each image, in order. An image that fails yields its error.
+
+        Args:
+            images: Any number of what `predict` takes.
+            options: Those of the HTTP API.
+
+        Raises:
+            DemurError: An option cannot be honoured.
+        """
+        parsed = Options.parse(options)
+        self.check(parsed)
         check_several(images)
-        for batch in decoded_batches(images, self.manifest.input.pixels, self.batch_size):
-            readable = [item for item, _ in batch if not isinstance(item, DemurError)]
-            results = iter(self.predict_pixels(readable, parsed) if readable else ())
-            for item, seconds in batch:
-                result = item if isinstance(item, DemurError) else next(results)
-                if not isinstance(result, DemurError):
-                    latency = result["latency_ms"]
-                    latency["decode"] = milliseconds(seconds)
-                    latency["total"] = round(latency["total"] + latency["decode"], 3)
-                yield result
+        for batch in decoded_batches(images, self.manifest.input.pixels, self.task.batch_size):
+            readable = [
+                Decoded(result, Arrival(seconds))
+                for result, seconds in batch
+                if not isinstance(result, DemurError)
+            ]
+            answers = iter(self.predict_decoded(readable, parsed))
+            for result, _ in batch:
+                yield result if isinstance(result, DemurError) else next(answers)
 
-    def is_costly(self, options: Options) -> bool:
-        """Whether the options ask for more work than the default does."""
-        if self.manifest.regression:
-            return noise_std(options) > 0
-        many = (options.samples or 0) > self.manifest.sampling.samples
-        return many or options.spread or options.method in ("dropout", "adf")
+    def check(self, options: Options) -> None:
+        """Raise UnprocessableError unless this bundle can honour every option."""
+        if options.model_fields_set:
+            self.task.check(options)
 
-    def warm_up(self) -> None:
-        """The first run at a size allocates memory and picks kernels; no client should wait."""
-        image = np.random.default_rng(0).integers(0, 256, self.manifest.input.shape, np.uint8)
-        dropout = self.manifest.dropout
-        runs = [(self.batch_size, Options()), (1, Options())]
-        if dropout:
-            runs += [(1, Options(method="dropout", passes=2))]
-            runs += [(1, Options(method="adf", passes=2))] * dropout.adf
-        for size, options in runs:
-            for result in self.predict_pixels([image] * size, options):
-                if isinstance(result, DemurError):
-                    raise ModelError(f"The bundle {self.name} fails on a trial image. {result}")
-
-    def predict_pixels(
-        self, images: Sequence[Pixels], options: Options
-    ) -> list[Answer | DemurError]:
-        """Answer one batch of preprocessed images, with options that have been checked."""
+    def predict_decoded(self, images: Sequence[Decoded], options: Options) -> list[Result]:
+        """Answer one batch, with options that have been checked."""
+        if not images:
+            return []
+        method = self.task.methods[options.method]
+        pixels = np.array([image.pixels for image in images])
+        arrivals = [image.arrival for image in images]
         try:
-            return self._answers(np.array(images), options)
+            return _answer(method, pixels, arrivals, options, self.identity)
         except ModelError as error:
             if len(images) == 1:
                 return [error.detached()]
         # One image may be the cause, and must fail alone.
-        return [self.predict_pixels([image], options)[0] for image in images]
+        return [result for image in images for result in self.predict_decoded([image], options)]
 
-    def _answers(self, images: Pixels, options: Options) -> list[Answer | DemurError]:
-        head, labels, noise = self.head, self.manifest.labels, noise_std(options)
-        start = perf_counter()
-        if isinstance(head, Regressor):
-            assert self._passes is not None
-            spread, extracted = self._passes.spread(images, noise, options), perf_counter()
-            batch, latency = head.judge(*spread, noise, options), latency_since(start, extracted)
-            return list(answers.estimates(batch, labels, self.identity, latency))
-        if self._passes and options.method in ("dropout", "adf"):
-            passed, extracted = self._passes.run(images, noise, options.passes), perf_counter()
-            outputs: Features = passed.outputs
-            verdicts = head.judge_passes(passed, noise, options)
-        else:
-            outputs, extracted = self._features(images), perf_counter()
-            verdicts = head.judge(outputs, options)
-        latency = latency_since(start, extracted)
-        results: list[Answer | DemurError]
-        results = list(answers.predictions(verdicts, labels, self.identity, latency))
-        if options.logits or options.coverage or options.spread:
-            add_details(results, head, outputs, options)
-        return results
+    def warm_up(self) -> None:
+        """Run every graph once, since a first run allocates memory and picks kernels.
 
-    def _features(self, images: Pixels) -> Features:
-        if self.runner.provider == CUDA_PROVIDER and not self.runner.fixed_batch:
-            return list(map(from_dlpack, self.runner.run_on_device(images)))
-        return self.runner.run(images)
+        Raises:
+            ModelError: The bundle cannot answer.
+        """
+        noise = np.random.default_rng(0).integers(0, 256, self.manifest.input.shape, np.uint8)
+        image = Decoded(noise)
+        results = self.predict_decoded([image] * self.task.batch_size, Options())
+        for options in [Options(), *self.task.trial_options()]:
+            results += self.predict_decoded([image], options)
+        for result in results:
+            if isinstance(result, DemurError):
+                message = f"The bundle {self.name} fails on a trial image. {result}"
+                raise ModelError(message) from result
 
 
-def latency_since(start: float, extracted: float) -> Latency:
-    end = perf_counter()
-    return {
-        "decode": 0.0,
-        "queue": 0.0,
-        "features": milliseconds(extracted - start),
-        "uncertainty": milliseconds(end - extracted),
-        "total": milliseconds(end - start),
-    }
+def load(bundle: Location | None = None, device: str = "auto") -> Predictor:
+    """Open a bundle for use in this process.
+
+    Args:
+        bundle: Its folder. The default is the built-in `digits`.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+    Raises:
+        DemurError: The bundle cannot be read, or the device is not available.
+    """
+    return Predictor(read_bundle(bundle), device)
+
+
+def fuse(
+    predictors: Predictor | Sequence[Predictor],
+    views: Sequence[ImageLike],
+    **options: Unpack[OptionKeywords],
+) -> Fused:
+    """Give one answer for several views of one object.
+
+    Args:
+        predictors: One classifier, or several with the same classes. The first one's threshold
+            decides what is `ambiguous`.
+        views: The images. Every classifier sees every one.
+        options: Only `gamma` applies.
+
+    Raises:
+        DemurError: A view cannot be read, or these models or options cannot be fused.
+    """
+    check_several(views)
+    if isinstance(predictors, Predictor):
+        predictors = [predictors]
+    parsed = Options.parse(options)
+    check_fusion(predictors, len(views), parsed)
+
+    started = perf_counter()
+    pixels = [list(map(predictor.manifest.input.pixels, views)) for predictor in predictors]
+    result = fuse_decoded(predictors, pixels, Arrival(perf_counter() - started), parsed)
+    if isinstance(result, DemurError):
+        raise result
+    return result
+
+
+def check_fusion(predictors: Sequence[Predictor], views: int, options: Options) -> None:
+    """Raise DemurError unless these models can fuse this many views under these options."""
+    Fusion([predictor.task for predictor in predictors], views, options)
+
+
+def fuse_decoded(
+    predictors: Sequence[Predictor],
+    pixels: Sequence[Sequence[Pixels]],
+    arrival: Arrival,
+    options: Options,
+) -> Fused | DemurError:
+    """Fuse preprocessed views. `pixels` has a list of them for each predictor."""
+    method = Fusion([predictor.task for predictor in predictors], len(pixels[0]), options)
+    try:
+        (result,) = _answer(method, pixels, [arrival], options, predictors[0].identity)
+    except ModelError as error:
+        return error.detached()
+    return cast(Fused | DemurError, result)
+
+
+@torch.inference_mode()
+def _answer(
+    method: Method, images: Any, arrivals: list[Arrival], options: Options, model: ModelId
+) -> list[Result]:
+    """Take the four steps from pixels to answers, and time them."""
+    started = perf_counter()
+    outputs = method.run_network(images, options)
+    extracted = perf_counter()
+    scores = method.score(outputs, options)
+    flags = decide(scores, method.thresholds(options))
+    decided = perf_counter()
+    responses = method.respond(outputs, scores, flags, options)
+    batch_seconds = perf_counter() - started
+
+    features = milliseconds(extracted - started)
+    uncertainty = milliseconds(decided - extracted)
+    results: list[Result] = []
+    for response, finite, arrival in zip(responses, scores.finite.tolist(), arrivals, strict=True):
+        if not finite:
+            message = "The network's output for this image is not a number."
+            results.append(UnprocessableError(message, "not_finite"))
+            continue
+        queue_seconds = 0.0 if arrival.queued_at is None else started - arrival.queued_at
+        latency: Latency = {
+            "decode": milliseconds(arrival.decode_seconds),
+            "queue": milliseconds(queue_seconds),
+            "features": features,
+            "uncertainty": uncertainty,
+            "total": milliseconds(arrival.decode_seconds + queue_seconds + batch_seconds),
+        }
+        response["model"] = model.copy()
+        response["latency_ms"] = latency
+        results.append(cast(Answer, response))
+    return results

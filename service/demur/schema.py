@@ -1,5 +1,6 @@
 """What callers may ask for and what they get back, the same in Python and over HTTP."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NotRequired, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
@@ -13,6 +14,7 @@ MAX_PASSES = 1024
 TOP_CLASSES = 5
 
 Reason = Literal["ambiguous", "unfamiliar"]
+MethodName = Literal["calibrated", "votes", "dropout", "adf"]
 
 
 class Options(BaseModel):
@@ -20,7 +22,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    method: Literal["calibrated", "votes", "dropout", "adf"] = Field(
+    method: MethodName = Field(
         default="calibrated",
         description="`calibrated`: the mean softmax over the samples, fitted on held-out images. "
         "`votes`: the vote shares and the rule of Malmström et al., as published. "
@@ -63,17 +65,36 @@ class Options(BaseModel):
     spread: bool = Field(default=False, description="Adds each of the top classes' `spread`.")
 
     @classmethod
-    def parse(cls, values: dict[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Return the options that a caller gave by name.
+
+        Raises:
+            UnprocessableError: An option does not exist, or its value is not valid.
+        """
         try:
             return cls.model_validate(values)
         except ValidationError as error:
             fault = error.errors()[0]
-        name = fault["loc"][0]
-        if fault["type"] == "extra_forbidden":
-            message = f"There is no option {name!r}: use {', '.join(cls.model_fields)}."
-        else:
-            message = f"{name}={fault['input']!r} is not valid. {fault['msg']}."
-        raise UnprocessableError(message, "invalid_option")
+            name = fault["loc"][0]
+            if fault["type"] == "extra_forbidden":
+                message = f"There is no option {name!r}: use {', '.join(cls.model_fields)}."
+            else:
+                message = f"{name}={fault['input']!r} is not valid. {fault['msg']}."
+            raise UnprocessableError(message, "invalid_option") from error
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options` as keyword arguments, for editors and type checkers."""
+
+    method: MethodName
+    gamma: float | None
+    samples: int | None
+    noise_std: float | None
+    corrected: bool
+    passes: int | None
+    coverage: float | None
+    logits: bool
+    spread: bool
 
 
 class ModelId(TypedDict):
@@ -194,8 +215,10 @@ class Failure(TypedDict):
 
 
 def failure(error: DemurError) -> Failure:
+    """Return an error as a reply states it."""
     return {"error": str(error), "code": error.code}
 
 
 def milliseconds(seconds: float) -> float:
+    """Convert a latency, and cut it to whole microseconds."""
     return int(seconds * 1e6) / 1e3

@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 import demur
-from demur.bundle.store import Bundle, artifacts_folder, read_bundle, write_bundle
+from demur.bundle.contents import Bundle
+from demur.bundle.locations import artifacts_folder
+from demur.bundle.store import read_bundle, write_bundle
 from demur.errors import BundleError
 from demur.export.calibration import classification as calibration
 

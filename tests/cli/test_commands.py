@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from demur.bundle.store import artifacts_folder, read_bundle
+from demur.bundle.locations import artifacts_folder
+from demur.bundle.store import read_bundle
 from demur.cli import main
 from demur.cli.arguments import parser
 

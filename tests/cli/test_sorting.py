@@ -2,7 +2,7 @@ import csv
 import io
 import shutil
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.cli import main
 
 SAMPLES = artifacts_folder() / "samples"

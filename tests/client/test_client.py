@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import demur
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.errors import DemurError, NotFoundError, UnavailableError
 from tests.files import png_claiming
 

@@ -46,5 +46,5 @@ def test_a_wrong_npz_is_explained(tmp_path, arrays, cause):
 
 def test_nan_in_an_npz_is_no_label(tmp_path):
     np.savez(tmp_path / "set.npz", images=IMAGES, labels=[1, np.nan, 0])
-    numbers = Classes(["cat", "dog"]).numbers(open_set(tmp_path / "set.npz"))
+    numbers = Classes(["cat", "dog"]).indices_of(open_set(tmp_path / "set.npz"))
     assert list(numbers) == [1, UNLABELLED, 0]

@@ -41,7 +41,7 @@ def examples(*labels):
 
 
 def test_foreign_is_never_a_class():
-    assert list(CLASSES.numbers(examples(FOREIGN, "café", None))) == [UNLABELLED, 4, UNLABELLED]
+    assert list(CLASSES.indices_of(examples(FOREIGN, "café", None))) == [UNLABELLED, 4, UNLABELLED]
 
 
 @pytest.mark.parametrize(

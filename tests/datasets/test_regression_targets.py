@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from demur.datasets.labels import FOREIGN
-from demur.datasets.regression_targets import open_measured, target_of
+from demur.datasets.regression_targets import open_regression_set, target_of
 from demur.datasets.selection import Selection
 from demur.errors import DataError
 
 
 def read(folder, text, columns=()):
     (folder / "set.csv").write_text(text, "utf-8")
-    return open_measured(folder / "set.csv", columns)
+    return open_regression_set(folder / "set.csv", columns)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_sets_are_joined_and_selected(tmp_path):
     for name, rows in (("old", "p1_a.png,1\np1_b.png,2"), ("new", "p1_a.png,1\np2_a.png,3")):
         (tmp_path / f"{name}.csv").write_text(rows)
     sets = [tmp_path / "old.csv", tmp_path / "new.csv"]
-    examples = open_measured(sets, selection=Selection("*_b.png", r"^p\d"))
+    examples = open_regression_set(sets, selection=Selection("*_b.png", r"^p\d"))
     assert [(e.group, target_of(e, [1])[0]) for e in examples] == [("p1", 1), ("p2", 3)]
 
 
@@ -71,7 +71,7 @@ def test_an_image_has_one_target(tmp_path):
 def test_a_folder_takes_its_targets_from_its_table(tmp_path):
     (tmp_path / "a.png").touch()
     (tmp_path / "metadata.csv").write_text("file_name,angle\na.png,0.5\n")
-    assert [target_of(example, [1])[0] for example in open_measured(tmp_path)] == [0.5]
+    assert [target_of(example, [1])[0] for example in open_regression_set(tmp_path)] == [0.5]
 
 
 @pytest.mark.parametrize("cells", ["(foreign),(foreign)", "(Foreign),", "1,(foreign)"])
@@ -94,6 +94,6 @@ def test_a_foreign_row_counts_in_a_table_above_subfolders(tmp_path):
     (tmp_path / "run/a.png").touch()
     (tmp_path / "run/b.png").touch()
     (tmp_path / "set.csv").write_text("path,angle\nrun/a.png,1\nrun/b.png,(foreign)\n")
-    familiar, foreign = open_measured(tmp_path)
+    familiar, foreign = open_regression_set(tmp_path)
     assert familiar.target.tolist() == [1]
     assert foreign.label == FOREIGN

@@ -79,8 +79,8 @@ def test_a_name_of_several_words_is_one_label(tmp_path):
 def test_a_mark_for_a_missing_value_is_no_label_or_group(tmp_path, mark):
     examples = open_set(table(tmp_path, f"path,label,group\na.png,EU,1\nb.png,{mark},{mark}"))
     assert [(e.label, e.group) for e in examples] == [("EU", "1"), (None, None)]
-    assert list(Classes(["AS", "EU"]).numbers(examples)) == [1, UNLABELLED]
-    assert list(Classes([mark, "EU"]).numbers(examples)) == [1, 0]
+    assert list(Classes(["AS", "EU"]).indices_of(examples)) == [1, UNLABELLED]
+    assert list(Classes([mark, "EU"]).indices_of(examples)) == [1, 0]
 
 
 def test_a_review_table_is_read_without_warnings(tmp_path, caplog):

@@ -8,7 +8,8 @@ from onnxruntime import quantization
 from demur.datasets.example import Example
 from demur.errors import ModelError
 from demur.export.backbone.splitting import split_network
-from demur.export.sources.opening import Source, open_model
+from demur.export.sources.opening import open_model
+from demur.export.sources.source import Source
 from demur.runtime.session import Session
 from tests.networks import graph
 

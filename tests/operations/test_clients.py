@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tritonclient import http as triton
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 
 FILES = [(artifacts_folder() / f"samples/{name}.png").read_bytes() for name in ("seven", "boot")]
 

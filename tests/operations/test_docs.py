@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.cli.arguments import parser
 from demur.datasets.sets import open_set
 from tests.files import encoded, write_folder

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import demur
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.datasets.sets import open_set
 from tests.files import encoded
 from tests.operations.programs import DOCKER, prometheus, run

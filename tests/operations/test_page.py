@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from demur.bundle.store import artifacts_folder, read_bundle, write_bundle
+from demur.bundle.locations import artifacts_folder
+from demur.bundle.store import read_bundle, write_bundle
 from tests.operations.programs import run
 from tests.serving import Server
 

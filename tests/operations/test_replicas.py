@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import httpx
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from tests.operations.programs import DOCKER, answers, started
 from tests.serving import Server, free_port, under_load, wait_until
 

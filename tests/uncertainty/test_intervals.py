@@ -3,10 +3,10 @@ import torch
 
 from demur.uncertainty.intervals import (
     conformal_rank,
-    fit_weights,
+    fit_variance_weights,
     sorted_scores,
     variance_terms,
-    weighted,
+    weighted_variance,
 )
 
 
@@ -28,6 +28,6 @@ def test_the_weights_of_an_errors_variance_are_recovered():
     torch.manual_seed(0)
     total, mean = 4 * torch.rand(20_000, 2, 1) ** 2, torch.randn(20_000, 2, 1)
     terms, weights = variance_terms(total, mean), torch.tensor([[1.0, 9], [2, 0.5], [0, 3]])
-    errors = torch.randn(total.shape) * weighted(weights, terms).sqrt()
+    errors = torch.randn(total.shape) * weighted_variance(weights, terms).sqrt()
     errors[::7] = torch.nan
-    assert fit_weights(errors, terms).numpy() == pytest.approx(weights.numpy(), abs=0.35)
+    assert fit_variance_weights(errors, terms).numpy() == pytest.approx(weights.numpy(), abs=0.35)

@@ -5,7 +5,7 @@ from scipy import stats
 from demur.errors import DataError
 from demur.uncertainty.ood.score import p_values
 from demur.uncertainty.risk_control import (
-    GRID,
+    THRESHOLD_GRID,
     TooFewImagesError,
     safe_for_error,
     safe_for_flags,
@@ -64,8 +64,10 @@ def test_the_bounds_on_misses_and_on_flags_hold():
     # With uniform confidence and every answer wrong, 1 − γ are missed and γ are flagged.
     random, always = np.random.default_rng(0), np.ones(200, bool)
     draws = random.random((200, 200))
-    misses = np.array([1 - GRID[safe_for_misses(0.28, draw, always)][-1] for draw in draws])
-    flags = np.array([GRID[safe_for_flags(0.28, draw, ~always)][0] for draw in draws])
+    misses = np.array(
+        [1 - THRESHOLD_GRID[safe_for_misses(0.28, draw, always)][-1] for draw in draws]
+    )
+    flags = np.array([THRESHOLD_GRID[safe_for_flags(0.28, draw, ~always)][0] for draw in draws])
     for rates in (misses, flags):
         assert np.sum(rates > 0.28) <= 17
         assert rates.mean() > 0.18

@@ -42,7 +42,7 @@ def replace_folder(path: Path, files: dict[str, bytes], check: Callable[[], None
     """
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     with _locked(path.parent, path.resolve().parent):
-        old = current(path)
+        old = readable_folder(path)
         if path.is_symlink() and any(old.glob(_VISIBLE)):
             target = _next_target(path)
             _install(path.parent / target, files, old, check)
@@ -51,7 +51,7 @@ def replace_folder(path: Path, files: dict[str, bytes], check: Callable[[], None
             _install(path.resolve(), files, old, check)
 
 
-def current(folder: Path) -> Path:
+def readable_folder(folder: Path) -> Path:
     """Return the folder to read: `folder`, or the one set aside by a swap that is half done."""
     if folder.exists():
         return folder
@@ -145,7 +145,7 @@ def _next_target(link: Path) -> Path:
     while True:
         number += 1
         candidate = target.with_name(f"{name}@{number}")
-        if not os.path.lexists(current(link.parent / candidate)):
+        if not os.path.lexists(readable_folder(link.parent / candidate)):
             return candidate
 
 

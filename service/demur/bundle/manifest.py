@@ -1,56 +1,34 @@
-"""What manifest.json says about a bundle."""
+"""What manifest.json says about a bundle of any task."""
 
 import math
+from abc import abstractmethod
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from demur.datasets.labels import Classes
 from demur.images.preprocessing import Preprocessing
+from demur.runtime.backbone import Layout
+from demur.runtime.mc_dropout import DropoutSettings
 
 FORMAT = 2
-PAPER_THRESHOLD = 0.9
 DEFAULT_FALSE_ALARM_RATE = 0.01
-MOST_CLASSES_COUNTED = 50
 
-CovarianceForm = Literal["blocks", "kronecker", "full"]
-Task = Literal["classification", "regression"]
-Precision = Literal["float32", "int8"]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Record(BaseModel):
+    """A frozen part of a JSON document."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Fitting(Record):
-    covariance: CovarianceForm
-    images: int = Field(description="How many images the covariance was fitted on.")
-    layers: int = Field(default=1, description="How many of the last layers are uncertain.")
-
-    @property
-    def forms(self) -> list[str]:
-        """The form for `method=votes`, which follows eq. 17, and last that for the default."""
-        return ["blocks", "full"] if self.covariance == "full" else [self.covariance]
+    images: int = Field(description="How many images the bundle was fitted on.")
 
 
-class Sampling(Record):
-    """The default method draws logits from N(mean, scale × covariance) and divides by T."""
-
-    seed: int = 0
-    samples: int = 1000
-    prior_precision: float = 1.0
-    scale: float = 1.0
-    temperature: float = 1.0
-
-
-class Thresholds(Record):
-    confidence: float = Field(
-        default=PAPER_THRESHOLD, description="Below this, an answer is `ambiguous`."
-    )
+class FamiliarityThreshold(Record):
     familiarity: float = Field(
-        default=DEFAULT_FALSE_ALARM_RATE,
-        description="At or below this, an image is `unfamiliar`. It bounds the false-alarm rate.",
+        description="At or below this, an image is `unfamiliar`. It bounds the false-alarm rate."
     )
 
 
@@ -64,68 +42,14 @@ class Guarantees(Record):
     max_flagged: Rate | None = None
 
     @property
-    def bound_errors(self) -> bool:
-        return bool(self.max_error or self.max_miss)
+    def bounds_errors(self) -> bool:
+        """Whether any rate of wrong answers is promised."""
+        return self.max_error is not None or bool(self.max_miss)
 
     @property
-    def choose_gamma(self) -> bool:
-        return self.bound_errors or self.max_flagged is not None
-
-
-class OperatingPoint(Record):
-    threshold: float
-    flagged: float = Field(description="The share of images flagged, for either reason.")
-    error: float | None = Field(description="Among accepted answers; null if it is unknown.")
-
-
-class Calibration(Record):
-    """Measured on the unseen, independent images that set the thresholds."""
-
-    images: int
-    labelled: int
-    blank_rows: int = Field(default=0, description="Left out for want of a label that others had.")
-    grouped: bool = Field(description="Whether each image stands for a group.")
-    accuracy: float | None
-    error_bound: float | None = Field(
-        description="On the error among accepted answers, with 95% confidence; null if none holds."
-    )
-    operating_points: list[OperatingPoint]
-    softmax_temperature: float = Field(description="Of plain temperature scaling, the baseline.")
-    common_classes: list[int] = Field(
-        default=[], description="Those that metrics name, where there are too many to name all."
-    )
-
-
-class Dropout(Record):
-    """MC dropout, and whether ADF can carry noise through it."""
-
-    adf: bool
-    rate: float = 0.05
-    passes: int = 32
-    seed: int = 0
-    temperature: float = Field(default=1.0, description="Divides a classifier's logits for ADF.")
-    layers: int = Field(description="How many of the last layers have their input dropped.")
-    channels: int = Field(description="The width of a pass's mask.")
-    largest: int = Field(description="The most values that one pass has in any tensor.")
-
-
-class Quantisation(Record):
-    """How the int8 graph compares with the float32 one, on unseen images."""
-
-    images: int
-    changed: float = Field(description="The share of images whose best guess differs.")
-    accuracy_loss: float | None = Field(description="Null unless every image had a label.")
-
-
-class Regression(Record):
-    """The figures are from the unseen, independent images that set the intervals."""
-
-    shape: list[int] = Field(description="Of one output. The labels name its first axis.")
-    columns: list[str] = Field(default=[], description="The headings of the targets in tables.")
-    coverage: Rate = 0.9
-    images: int = 0
-    rmse: list[float] = Field(default=[], description="For each label.")
-    width: list[float] = Field(default=[], description="The interval's mean, for each label.")
+    def chooses_gamma(self) -> bool:
+        """Whether the calibration images must choose the confidence threshold."""
+        return self.bounds_errors or self.max_flagged is not None
 
 
 class Strays(Record):
@@ -136,37 +60,27 @@ class Strays(Record):
 
 
 class Manifest(Record):
-    format: Literal[1, 2] = 2
-    task: Task = "classification"
+    """The fields that every task has."""
+
+    format: Literal[1, 2] = Field(default=2, description="That of the bundle's files.")
+    task: str
     labels: list[str] = Field(description="The classes, or the names of the outputs.")
-    synsets: list[str] = Field(default=[], description="ImageNet's ids for the labels, if needed.")
     input: Preprocessing
     graph: Literal["features.onnx"] = "features.onnx"
+    layout: Layout
+    dropout: DropoutSettings | None = None
     fitting: Fitting
-    sampling: Sampling = Sampling()
-    thresholds: Thresholds = Thresholds()
-    targets: Guarantees = Guarantees()
-    calibration: Calibration | None = None
-    strays: Strays = Strays()
-    quantisation: Quantisation | None = None
-    dropout: Dropout | None = None
-    regression: Regression | None = None
+    thresholds: FamiliarityThreshold
+    targets: Guarantees
+    strays: Strays
     files: dict[str, str] = Field(default={}, description="The SHA-256 of each file.")
     created: str = ""
     version: str = Field(default="", description="A hash of all that decides an answer.")
 
     @property
-    def classes(self) -> Classes:
-        return Classes(self.labels, self.synsets)
-
-    @property
-    def output_size(self) -> int:
-        return math.prod(self.regression.shape) if self.regression else len(self.labels)
-
-    @property
+    @abstractmethod
     def calibration_images(self) -> int:
-        measured = self.regression or self.calibration
-        return measured.images if measured else 0
+        """How many unseen, independent images set the thresholds."""
 
     @property
     def familiarity_scores(self) -> int:
@@ -186,9 +100,8 @@ class Manifest(Record):
 
     @property
     def expected_flags(self) -> dict[str, float]:
-        """Shares of familiar images. One flagged for both reasons counts as unfamiliar."""
-        lowest = math.floor(self.thresholds.familiarity * (self.familiarity_scores + 1) + 1e-9)
-        unfamiliar = (lowest + self.strays.calibration) / (self.calibration_images + 1)
-        points = self.calibration.operating_points if self.calibration else []
-        flagged = [p.flagged for p in points if p.threshold == self.thresholds.confidence]
-        return {"unfamiliar": unfamiliar, "ambiguous": max([unfamiliar, *flagged]) - unfamiliar}
+        """The share of familiar images with each reason. One with both counts as unfamiliar."""
+        ranks = self.familiarity_scores + 1
+        flagged_ranks = math.floor(self.thresholds.familiarity * ranks + 1e-9)
+        strays = self.strays.calibration
+        return {"unfamiliar": (flagged_ranks + strays) / (ranks + strays), "ambiguous": 0.0}

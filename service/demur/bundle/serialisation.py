@@ -1,64 +1,103 @@
-"""Tensors, and dataclasses of them, as the named arrays of head.npz."""
+"""Fitted records as the named arrays of head.npz, with every shape checked on the way in.
 
-from dataclasses import fields, is_dataclass
-from typing import Any, TypeVar
+A `Schema` says under which key each field of a record is stored, and what shape it has. A shape
+names its axes, and one name must stand for one length throughout a bundle.
+"""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from demur.bundle.manifest import Fitting
-from demur.bundle.store import Arrays
-from demur.uncertainty.laplace.covariance import COVARIANCES, Covariance
-from demur.uncertainty.laplace.posterior import InnerCovariance, Posterior
-
-Part = TypeVar("Part")
+Arrays = dict[str, NDArray[Any]]
+Fitted = TypeVar("Fitted")
 
 
-def to_arrays(name: str, part: Any) -> Arrays:
-    if not is_dataclass(part):
-        return {name: part.cpu().numpy()}
-    inside = (
-        to_arrays(f"{name}.{field.name}", getattr(part, field.name)) for field in fields(part)
-    )
-    return {key: array for arrays in inside for key, array in arrays.items()}
+class MalformedError(Exception):
+    """A bundle's contents do not fit together."""
 
 
-def from_arrays(
-    kind: type[Part],
-    name: str,
-    arrays: Arrays,
-    device: torch.device,
-    dtype: torch.dtype = torch.float32,
-) -> Part:
-    if not is_dataclass(kind):
-        return torch.from_numpy(arrays[name]).to(device, dtype)  # type: ignore[return-value]
-    kinds: dict[str, Any] = {field.name: field.type for field in fields(kind)}
-    return kind(
-        **{n: from_arrays(k, f"{name}.{n}", arrays, device, dtype) for n, k in kinds.items()}
-    )
+class ArrayReader:
+    """The arrays of one bundle, and the lengths of the axes that have been met so far."""
+
+    def __init__(self, arrays: Arrays, lengths: Mapping[str, int]) -> None:
+        self._arrays = arrays
+        self._lengths = dict(lengths)
+
+    def array(self, key: str, axes: str) -> NDArray[Any]:
+        """Return an array, whose shape must fit `axes`: the axes' names, parted by spaces.
+
+        Raises:
+            MalformedError: The array is missing, holds no numbers, or has another shape.
+        """
+        if key not in self._arrays:
+            raise MalformedError(f"the array {key} is missing")
+        array = self._arrays[key]
+        if not np.issubdtype(array.dtype, np.number):
+            raise MalformedError(f"the array {key} does not hold numbers")
+        names = axes.split()
+        for name, length in zip(names, array.shape, strict=False):
+            self._lengths.setdefault(name, length)
+        expected = tuple(self._lengths.get(name, name) for name in names)
+        if array.shape != expected:
+            raise MalformedError(f"the array {key} is shaped {array.shape}, not {expected}")
+        return array
+
+    def tensor(self, key: str, axes: str) -> Tensor:
+        """Return an array as a tensor, in the precision in which it was stored."""
+        return torch.from_numpy(self.array(key, axes))
+
+    def with_lengths(self, **lengths: int) -> "ArrayReader":
+        """Return a reader that knows some more axes, and keeps what it learns to itself."""
+        return ArrayReader(self._arrays, self._lengths | lengths)
 
 
-def optional(kind: type[Part], name: str, arrays: Arrays, device: torch.device) -> Part | None:
-    stored = any(key.startswith(f"{name}.") for key in arrays)
-    return from_arrays(kind, name, arrays, device) if stored else None
+@dataclass(frozen=True)
+class Stored:
+    """One tensor's key, and the names of its axes."""
+
+    key: str
+    axes: str
 
 
-def weight_names(layers: int) -> list[str]:
-    """From the last layer back."""
-    return ["weights", *(f"inner{depth}.weights" for depth in range(1, layers))]
+class Schema(Generic[Fitted]):
+    """The stored form of one kind of record.
+
+    Args:
+        kind: The record's class.
+        fields: For each of its fields, a tensor's stored form or another record's schema.
+    """
+
+    def __init__(self, kind: Callable[..., Fitted], **fields: "Stored | Schema[Any]") -> None:
+        self._kind = kind
+        self._fields = fields
+
+    def read(self, reader: ArrayReader, prefix: str) -> Fitted:
+        """Return the record whose keys start with `prefix`."""
+        values: dict[str, Any] = {}
+        for name, stored in self._fields.items():
+            if isinstance(stored, Schema):
+                values[name] = stored.read(reader, prefix)
+            else:
+                values[name] = reader.tensor(f"{prefix}.{stored.key}", stored.axes)
+        return self._kind(**values)
+
+    def write(self, record: Fitted, prefix: str) -> Arrays:
+        """Return a record's arrays, under keys that start with `prefix`."""
+        arrays: Arrays = {}
+        for name, stored in self._fields.items():
+            value = getattr(record, name)
+            if isinstance(stored, Schema):
+                arrays |= stored.write(value, prefix)
+            else:
+                arrays[f"{prefix}.{stored.key}"] = as_array(value)
+        return arrays
 
 
-def covariance_kinds(fitting: Fitting) -> dict[str, type[Covariance | InnerCovariance]]:
-    """Each covariance in a bundle, by its name there, in the order of `posterior.statistics`."""
-    inner = {f"inner{depth}": InnerCovariance for depth in range(1, fitting.layers)}
-    return {**{form: COVARIANCES[form] for form in fitting.forms}, **inner}
-
-
-def load_posteriors(fitting: Fitting, arrays: Arrays, device: torch.device) -> list[Posterior]:
-    """One for each of `fitting.forms`."""
-    weights = [from_arrays(Tensor, name, arrays, device) for name in weight_names(fitting.layers)]
-    parts: list[Any] = [
-        from_arrays(kind, name, arrays, device) for name, kind in covariance_kinds(fitting).items()
-    ]
-    count = len(fitting.forms)
-    return [Posterior(weights, last, parts[count:]) for last in parts[:count]]
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """Return a tensor on any device as an array."""
+    return tensor.cpu().numpy()

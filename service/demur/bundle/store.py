@@ -1,111 +1,81 @@
-"""The stored form of a model: features.onnx, head.npz, manifest.json and a report."""
+"""Read and write a bundle's folder."""
 
 import hashlib
 import io
 import json
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from demur.bundle.folders import current, folders_in, replace_folder
+from demur.bundle.contents import STATE_READERS, AnyBundle, AnyManifest, Bundle, Origin
+from demur.bundle.folders import readable_folder, replace_folder
+from demur.bundle.locations import (
+    ADF,
+    DROPOUT,
+    GRAPH,
+    HEAD,
+    MANIFEST,
+    REPORT,
+    Location,
+    bundle_name,
+    check_destination,
+    locate,
+)
 from demur.bundle.manifest import FORMAT, Manifest
-from demur.bundle.migrations import from_format_1
+from demur.bundle.migrations import Fields, from_format_1
+from demur.bundle.serialisation import Arrays, MalformedError
 from demur.errors import BundleError
+from demur.runtime.mc_dropout import DropoutGraphs
 
-MANIFEST, GRAPH, HEAD, REPORT = "manifest.json", "features.onnx", "head.npz", "report.html"
-DROPOUT, ADF = "dropout.pb", "adf.pb"
-_OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, REPORT, DROPOUT, ADF, ".DS_Store"})
 _OUTSIDE_VERSION = frozenset({"created", "version"})
+_MANIFEST_PARSER: TypeAdapter[Manifest] = TypeAdapter(AnyManifest)
 
-Location = str | PathLike[str]
-Arrays = dict[str, NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a bundle was stored, and the version that was there."""
-
-    paths: frozenset[Path]
-    version: str
+Files = dict[str, bytes]
+SomeBundle = TypeVar("SomeBundle", bound=AnyBundle)
 
 
-@dataclass(frozen=True)
-class Bundle:
-    name: str
-    manifest: Manifest
-    graph: bytes
-    arrays: Arrays
-    additions: dict[str, bytes] = field(default_factory=dict)
-    """By file name. Each makes a larger graph when it is appended to `graph`."""
-    origin: Origin | None = field(default=None, compare=False)
-    """A bundle that is derived from this one must keep it, for `write_bundle` to check."""
+def read_bundle(path: Location | None = None) -> Bundle[Any, Any]:
+    """Read a bundle of any format that has been released.
 
+    Args:
+        path: The bundle's folder. The default is the built-in `digits`.
 
-def artifacts_folder() -> Path:
-    """Where `digits` and its samples are: inside an installed package, or atop a checkout."""
-    package = Path(__file__).parents[1]
-    installed = package / "model_artifacts"
-    return installed if installed.is_dir() else package.parents[1] / "model_artifacts"
-
-
-def locate(path: Location | None) -> Path:
-    """No path means the built-in model, and so does `digits` where no such folder exists."""
-    if path is None or (str(path) == "digits" and not Path(path).exists()):
-        return artifacts_folder() / "digits"
-    return Path(path)
-
-
-def bundle_name(folder: Path) -> str:
-    """A link gives its own name, which then stays as it is pointed from version to version."""
-    return folder.resolve().name if folder.name in ("", "..") else folder.name
-
-
-def find_bundles(path: Location | None) -> list[Path]:
-    """The bundles in a folder of bundles; anything else is taken to be one bundle."""
-    folder = locate(path)
-    if _looks_like_bundle(folder):
-        return [folder]
-    children = sorted(child for child in folders_in(folder) if _looks_like_bundle(current(child)))
-    return children or [folder]
-
-
-def read_bundle(path: Location | None = None) -> Bundle:
-    name, folder = bundle_name(locate(path)), current(locate(path))
+    Raises:
+        BundleError: The bundle is missing or damaged, or comes from a newer demur.
+    """
+    location = locate(path)
+    folder = readable_folder(location)
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise BundleError(f"{folder} {problem}. A bundle is a folder that `demur export` wrote.")
-    paths = _paths_to(locate(path))
-    text = _read(folder, MANIFEST)
-    manifest = _parse_manifest(folder, text)
-    added = [DROPOUT, ADF][: 1 + manifest.dropout.adf] if manifest.dropout else []
-    files = {file: _read(folder, file) for file in (GRAPH, HEAD, *added)}
-    for file, digest in _digests(files).items():
-        if manifest.files.get(file) != digest:
-            if _read(folder, MANIFEST) != text:
-                return read_bundle(path)  # It was replaced while we read it.
-            raise _damaged(folder, f"{file} does not match its checksum")
+    paths = _paths_to(location)
+    text = _read_file(folder, MANIFEST)
     try:
-        with np.load(io.BytesIO(files[HEAD]), allow_pickle=False) as archive:
-            arrays = dict(archive)
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise _damaged(folder, f"{HEAD} does not hold plain arrays ({error})") from error
-    if manifest.format == 1:
-        manifest, arrays = from_format_1(manifest, arrays, files[GRAPH])
-    additions = {file: files[file] for file in added}
-    return Bundle(name, manifest, files[GRAPH], arrays, additions, Origin(paths, manifest.version))
+        fields = _parse_fields(folder, text)
+        bundle = _assemble(fields, _read_listed_files(folder, fields))
+    except MalformedError as error:
+        if _read_file(folder, MANIFEST) != text:
+            return read_bundle(path)  # It was replaced while we read it.
+        raise _damaged(folder, error) from error
+    return replace(bundle, name=bundle_name(location), origin=Origin(paths, fields["version"]))
 
 
-def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]) -> Bundle:
-    """Store a bundle. `report` is given it as it will be read, with its name and version.
+def write_bundle(
+    path: Location, bundle: SomeBundle, report: Callable[[SomeBundle], str]
+) -> SomeBundle:
+    """Store a bundle, and return it with its name and version.
+
+    Args:
+        path: The folder to write or replace.
+        bundle: What to store.
+        report: Makes the HTML report of the bundle as it will be read.
 
     Raises:
         BundleError: `path` cannot be written, or `bundle` was read from there and has since been
@@ -113,39 +83,123 @@ def write_bundle(path: Location, bundle: Bundle, report: Callable[[Bundle], str]
     """
     folder = Path(path)
     check_destination(folder)
-    head = io.BytesIO()
-    np.savez(head, allow_pickle=False, **bundle.arrays)
-    files = {GRAPH: bundle.graph, HEAD: head.getvalue(), **bundle.additions}
-    fields = bundle.manifest.model_dump(mode="json") | {"files": _digests(files), "format": FORMAT}
+    files = _deciding_files(bundle)
+    fields = bundle.manifest.model_dump(mode="json")
+    fields["format"] = FORMAT
+    fields["files"] = {name: _checksum(content) for name, content in files.items()}
     fields["created"] = datetime.now(UTC).isoformat(timespec="seconds")
     fields["version"] = _version(fields)
+    sealed = replace(bundle, name=bundle_name(folder), manifest=_validate(fields))
+
     files[MANIFEST] = json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"
-    sealed = replace(bundle, name=bundle_name(folder), manifest=Manifest.model_validate(fields))
     files[REPORT] = report(sealed).encode()
     try:
         replace_folder(folder, files, partial(_check_replaceable, folder, bundle.origin))
     except OSError as error:
         raise BundleError(f"Cannot write the bundle {folder}: {error}.") from error
-    return replace(sealed, origin=Origin(_paths_to(folder), sealed.manifest.version))
+    return replace(sealed, origin=Origin(_paths_to(folder), fields["version"]))
 
 
 def read_report(folder: Path) -> bytes:
-    return _read(current(folder), REPORT)
+    """Return a bundle's HTML report."""
+    return _read_file(readable_folder(folder), REPORT)
 
 
-def check_destination(folder: Path) -> None:
-    """Writing replaces the whole folder, so it must hold nothing but an older bundle."""
-    if any(path.is_file() for path in (folder, *folder.parents)):
-        raise BundleError(f"A file is in the way of the folder {folder}: choose another --out.")
-    if folder.resolve() == Path.cwd():
-        raise BundleError("A bundle cannot replace the working folder: name a folder with --out.")
-    names = {child.name for child in folder.glob("*")}
-    strays = sorted(names - (_OWN_FILES if HEAD in names else {".DS_Store"}))
-    if strays:
+def _read_file(folder: Path, name: str) -> bytes:
+    file = folder / name
+    try:
+        if file.is_symlink() and not file.resolve().is_relative_to(folder.resolve()):
+            raise BundleError(f"{file} links outside its bundle: copy the file in its place.")
+        if file.exists() and not file.is_file():  # Reading a pipe or a device may never end.
+            raise _damaged(folder, f"{name} is not a plain file")
+        return file.read_bytes()
+    except (OSError, RuntimeError) as error:  # The second is a loop of links.
         raise BundleError(
-            f"{folder} holds {strays[0]}, which writing a bundle there would delete: "
-            "move it, or choose another --out."
+            f"{folder} is not a whole bundle: cannot read {name} ({error})."
+        ) from error
+
+
+def _parse_fields(folder: Path, text: bytes) -> Fields:
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise MalformedError(f"{MANIFEST} is not valid JSON ({error})") from error
+    if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+        raise MalformedError(f"{MANIFEST} states no format")
+    if fields["format"] > FORMAT:
+        raise BundleError(
+            f"The bundle {folder} has format {fields['format']}, and this version of demur reads "
+            f"up to format {FORMAT}: upgrade demur."
         )
+    if fields.get("version") != _version(fields):
+        raise MalformedError(f"{MANIFEST} was changed after it was written")
+    if not isinstance(fields.get("files"), dict):
+        raise MalformedError(f"{MANIFEST} lists no files")
+    # A manifest that is intact, and yet names what this version lacks, is from a later one.
+    if fields.get("task") not in list(STATE_READERS):
+        raise BundleError(
+            f"The bundle {folder} is for the task {fields.get('task')!r}, which this version of "
+            "demur does not have: upgrade demur."
+        )
+    return fields
+
+
+def _read_listed_files(folder: Path, fields: Fields) -> Files:
+    checksums = fields["files"]
+    optional = [name for name in (DROPOUT, ADF) if name in checksums]
+    files = {name: _read_file(folder, name) for name in (GRAPH, HEAD, *optional)}
+    for name, content in files.items():
+        if checksums.get(name) != _checksum(content):
+            raise MalformedError(f"{name} does not match its checksum")
+    return files
+
+
+def _assemble(fields: Fields, files: Files) -> AnyBundle:
+    arrays = _parse_arrays(files[HEAD])
+    if fields["format"] == 1:
+        try:
+            fields, arrays = from_format_1(fields, arrays, files[GRAPH])
+        except (KeyError, TypeError, ValueError) as error:
+            raise MalformedError(f"it does not hold what format 1 does ({error!r})") from error
+    manifest = _validate(fields)
+    state = STATE_READERS[manifest.task](manifest, arrays)
+
+    dropout_graphs = None
+    if manifest.dropout is not None:
+        if DROPOUT not in files or manifest.dropout.adf != (ADF in files):
+            raise MalformedError(f"{MANIFEST} does not list the graphs for its dropout")
+        dropout_graphs = DropoutGraphs(files[DROPOUT], files.get(ADF))
+    return Bundle(manifest, state, files[GRAPH], dropout_graphs)
+
+
+def _parse_arrays(content: bytes) -> Arrays:
+    try:
+        with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+            return dict(archive)
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise MalformedError(f"{HEAD} does not hold plain arrays ({error})") from error
+
+
+def _validate(fields: Fields) -> Manifest:
+    try:
+        return _MANIFEST_PARSER.validate_python(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        _task, *place = fault["loc"]
+        where = ".".join(map(str, place))
+        raise MalformedError(f"{MANIFEST} is wrong at {where} ({fault['msg']})") from error
+
+
+def _deciding_files(bundle: AnyBundle) -> Files:
+    head = io.BytesIO()
+    np.savez(head, allow_pickle=False, **bundle.state.arrays())
+    files = {GRAPH: bundle.graph, HEAD: head.getvalue()}
+    additions = bundle.dropout_graphs
+    if additions is not None:
+        files[DROPOUT] = additions.dropout
+        if additions.adf is not None:
+            files[ADF] = additions.adf
+    return files
 
 
 def _check_replaceable(folder: Path, origin: Origin | None) -> None:
@@ -153,10 +207,10 @@ def _check_replaceable(folder: Path, origin: Origin | None) -> None:
     check_destination(folder)
     if origin is None or origin.paths.isdisjoint(_paths_to(folder)):
         return
-    stored = current(folder)
+    stored = readable_folder(folder)
     try:
-        version = _parse_manifest(stored, _read(stored, MANIFEST)).version
-    except BundleError as error:
+        version = _parse_fields(stored, _read_file(stored, MANIFEST))["version"]
+    except (BundleError, MalformedError) as error:
         raise BundleError(
             f"{folder} was removed or damaged after it was read, so nothing was written: "
             "restore it, and run this again."
@@ -169,59 +223,18 @@ def _check_replaceable(folder: Path, origin: Origin | None) -> None:
 
 
 def _paths_to(folder: Path) -> frozenset[Path]:
-    """With and without links followed, since a link may be pointed elsewhere later."""
+    """Return the path with and without links followed, since a link may be pointed elsewhere."""
     return frozenset({folder.absolute(), folder.parent.resolve() / folder.name, folder.resolve()})
 
 
-def _looks_like_bundle(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (MANIFEST, GRAPH, HEAD))
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def _read(folder: Path, name: str) -> bytes:
-    file = folder / name
-    try:
-        if file.is_symlink() and not file.resolve().is_relative_to(folder.resolve()):
-            raise BundleError(f"{file} links outside its bundle: copy the file in its place.")
-        if file.exists() and not file.is_file():  # Reading a pipe or a device may never end.
-            raise _damaged(folder, f"{name} is not a plain file")
-        return file.read_bytes()
-    except (OSError, RuntimeError) as error:  # The second is a loop of links.
-        raise BundleError(
-            f"{folder} is not a whole bundle: cannot read {name} ({error})."
-        ) from None
-
-
-def _parse_manifest(folder: Path, text: bytes) -> Manifest:
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise _damaged(folder, f"{MANIFEST} is not valid JSON ({error})") from None
-    if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
-        raise _damaged(folder, f"{MANIFEST} states no format")
-    if fields["format"] > FORMAT:
-        raise BundleError(
-            f"The bundle {folder} has format {fields['format']}, and this version of demur reads "
-            f"up to format {FORMAT}: upgrade demur."
-        )
-    try:
-        manifest = Manifest.model_validate(fields)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))
-        raise _damaged(folder, f"{MANIFEST} is wrong at {where} ({fault['msg']})") from None
-    if manifest.version != _version(fields):
-        raise _damaged(folder, f"{MANIFEST} was changed after it was written")
-    return manifest
-
-
-def _digests(files: dict[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-
-
-def _version(fields: dict[str, Any]) -> str:
+def _version(fields: Fields) -> str:
     deciding = {name: value for name, value in fields.items() if name not in _OUTSIDE_VERSION}
-    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:8]
+    return _checksum(json.dumps(deciding, sort_keys=True).encode())[:8]
 
 
-def _damaged(folder: Path, cause: str) -> BundleError:
+def _damaged(folder: Path, cause: object) -> BundleError:
     return BundleError(f"The bundle {folder} is damaged: {cause}. Copy or export it again.")

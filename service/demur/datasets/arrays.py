@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from demur.datasets.cells import with_label
 from demur.datasets.example import Example
 from demur.errors import DataError
-from demur.images.preprocessing import is_image_shape
+from demur.images.sources import is_image_shape
 
 NPZ_ERRORS = (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error)
 """What NumPy raises for a file that is damaged, or is no archive."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.images.preprocessing import Pixels
+from demur.images.sources import Pixels
 
 # Formats that the decoder refuses are listed too, so that such files are reported, not overlooked.
 IMAGE_SUFFIXES = frozenset(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from demur.datasets.example import IMAGE_SUFFIXES, Example
 from demur.datasets.label_files import Reader, annotate_from, find_label_files, label_from
-from demur.datasets.labels import as_label, doubt_about_foreign, some
+from demur.datasets.labels import as_label, doubt_about_foreign
 from demur.datasets.layouts import parse_split_name, splits_among
 from demur.datasets.masks import PHOTO_FOLDER, refuse_masks
 from demur.datasets.selection import Exclusions
@@ -118,7 +118,7 @@ def _doubt_about_classes(root: Path, files: Sequence[Path]) -> str | None:
     if all(parse_split_name(name) or _DATE.fullmatch(name) for name in fullest):
         return None
     return (
-        f"The folders {some(subfolders)} in {root} each hold {some(fullest)}, so they may be "
+        f"The folders {quote_some(subfolders)} in {root} each hold {quote_some(fullest)}, so they may be "
         f"splits, not classes. If they are, give each with a {option('data')} or "
         f"{option('calibration')} of its own."
     )

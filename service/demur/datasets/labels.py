@@ -35,7 +35,7 @@ class Classes:
     synsets: Sequence[str] = ()
     """ImageNet's folder names, such as n01440764, for a network that has its classes."""
 
-    def numbers(self, examples: Sequence[Example]) -> NDArray[np.intp]:
+    def indices_of(self, examples: Sequence[Example]) -> NDArray[np.intp]:
         """Return each image's class index. Unlabelled and foreign images get UNLABELLED.
 
         Raises:
@@ -71,8 +71,8 @@ class Classes:
             return {label: int(numeral) for label, numeral in as_numerals.items()}
 
         raise DataError(
-            f"The labels {some(unknown)} each name no class of the model, or several. Its "
-            f"classes are {some(self.names)}. To name them otherwise, export with "
+            f"The labels {quote_some(unknown)} each name no class of the model, or several. Its "
+            f"classes are {quote_some(self.names)}. To name them otherwise, export with "
             f"{option('labels')}. An image of no class is labelled {FOREIGN}, and an unknown "
             "label is left empty."
         )
@@ -144,7 +144,7 @@ def possible_names(found: set[str], outputs: int) -> list[list[str]]:
     if numbered and all(int(label) < outputs for label in found):
         return [[str(index) for index in range(outputs)]]
     raise DataError(
-        f"The data has {len(found)} classes ({some(found)}) but the network has {outputs} "
+        f"The data has {len(found)} classes ({quote_some(found)}) but the network has {outputs} "
         f"outputs. Name the outputs, one a line, in a file given with {option('labels')}."
     )
 
@@ -198,7 +198,7 @@ def class_counts(examples: Sequence[Example]) -> str:
     return printable(f"{total}: {', '.join(entries)}")
 
 
-def some(names: Iterable[str]) -> str:
+def quote_some(names: Iterable[str]) -> str:
     """Return the first few names in sorted order, quoted for a message."""
     ordered = sorted(names)
     quoted = [repr(name) for name in ordered[:_MOST_NAMES_QUOTED]]

@@ -68,7 +68,7 @@ def splits_among(names: Collection[str]) -> list[str]:
     )
 
 
-def validation_beside(data: Data, calibration: Data | None) -> tuple[Data, Data | None]:
+def find_validation_set(data: Data, calibration: Data | None) -> tuple[Data, Data | None]:
     """Return the data to fit on and the data to calibrate on.
 
     A set that holds train/ and val/ is narrowed to its train/. Unless `calibration` is given, the

@@ -12,12 +12,12 @@ from demur.datasets.arrays import NPZ_ERRORS
 from demur.datasets.cells import is_missing
 from demur.datasets.example import Example, Target
 from demur.datasets.joining import Data
-from demur.datasets.labels import FOREIGN, as_label, some
+from demur.datasets.labels import FOREIGN, as_label
 from demur.datasets.selection import EVERYTHING, Selection
 from demur.datasets.sets import open_with, read_file
 from demur.datasets.tables import TABLE_SUFFIXES, Row, Table
 from demur.errors import DataError
-from demur.images.preprocessing import is_image_shape
+from demur.images.sources import is_image_shape
 from demur.system.spelling import option
 
 _TARGET_SUFFIXES = (".npy", ".flo")
@@ -29,7 +29,7 @@ _FLO_HEADER_BYTES = 12
 _FLO_UNKNOWN = 1e9
 
 
-def open_measured(
+def open_regression_set(
     data: Data, columns: Sequence[str] | None = (), selection: Selection = EVERYTHING
 ) -> list[Example]:
     """List a regression set's images, with their targets. IDX files have no targets.
@@ -170,13 +170,13 @@ def _target_columns(table: Table, headings: Sequence[str], frame_columns: list[i
         return others
 
     if headings:
-        problem = f"does not have all of the columns {some(headings)}"
+        problem = f"does not have all of the columns {quote_some(headings)}"
     else:
         problem = "has several columns"
     titles = [_title(table, column) for column in others]
     raise DataError(
         f"{table.path} {problem}: name those that the network predicts, in its order, with "
-        f"{option('target')}. It has {some(titles)}."
+        f"{option('target')}. It has {quote_some(titles)}."
     )
 
 

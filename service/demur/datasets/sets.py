@@ -14,8 +14,6 @@ from demur.datasets.tables import TABLE_SUFFIXES, read_table
 from demur.errors import DataError
 from demur.system.spelling import option
 
-__all__ = ["Data", "Selection", "open_set", "open_with", "parts_of", "read_file"]
-
 
 def open_set(data: Data, selection: Selection = EVERYTHING) -> list[Example]:
     """List a set's images without decoding them.

@@ -7,13 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundle.store import HEAD, Bundle, Location, read_bundle
+from demur.bundle.contents import Bundle
+from demur.bundle.locations import HEAD, Location
+from demur.bundle.store import read_bundle
 from demur.classifier import Classifier
 from demur.datasets.example import Example
+from demur.datasets.joining import Data
 from demur.datasets.labels import FOREIGN, UNLABELLED
 from demur.datasets.ledger import one_per_group, overlaps
-from demur.datasets.regression_targets import open_measured
-from demur.datasets.sets import Data, Selection, open_set
+from demur.datasets.regression_targets import open_regression_set
+from demur.datasets.selection import Selection
+from demur.datasets.sets import open_set
 from demur.errors import DataError, DemurError
 from demur.evaluation.comparison import Run, compare
 from demur.evaluation.gallery import gallery
@@ -31,7 +35,7 @@ from demur.evaluation.results import Evaluation, RegressionEvaluation, measure
 from demur.evaluation.scoring import Scored, score
 from demur.evaluation.served import Served, read_served, with_plain_labels
 from demur.evaluation.text import regression_figures
-from demur.predictor import choose_device
+from demur.runtime.devices import choose_device
 from demur.runtime.features import FeatureExtractor
 from demur.runtime.session import Session
 from demur.system.atomic import atomic_file
@@ -65,7 +69,7 @@ def evaluate_bundle(
     regression = opened.manifest.regression
     selection = Selection(exclude, group_by)
     examples = (
-        open_measured(data, target or regression.columns or opened.manifest.labels, selection)
+        open_regression_set(data, target or regression.columns or opened.manifest.labels, selection)
         if regression
         else open_set(data, selection)
     )
@@ -79,7 +83,7 @@ def evaluate_bundle(
         f"foreign set {number}" if isinstance(images, list) else str(images): [
             replace(example, label=None)
             for example in (
-                open_measured(images, None, ungrouped)
+                open_regression_set(images, None, ungrouped)
                 if regression
                 else open_set(images, ungrouped)
             )
@@ -162,7 +166,7 @@ class _Subject:
     def __init__(self, bundle: Bundle, examples: list[Example], device: str) -> None:
         if bundle.manifest.regression:
             raise DemurError("--against compares classifiers only.")
-        bundle.manifest.classes.numbers(examples)  # Fail before the long part.
+        bundle.manifest.classes.indices_of(examples)  # Fail before the long part.
         chosen = choose_device(device)
         self.bundle = bundle
         self.classifier = Classifier(bundle.manifest, bundle.arrays, chosen)

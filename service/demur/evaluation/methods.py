@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from demur.bundle.manifest import PAPER_THRESHOLD, Manifest, Record
+from demur.bundle.classification import PAPER_THRESHOLD
+from demur.bundle.manifest import Manifest, Record
 from demur.evaluation import metrics
 from demur.evaluation.metrics import Floats, Labels, Mask
 from demur.evaluation.scoring import Scored

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from demur.bundle.store import Bundle
+from demur.bundle.contents import Bundle
 from demur.datasets.example import Example
 from demur.datasets.ledger import one_per_group, overlaps
 from demur.datasets.regression_targets import target_of
@@ -19,7 +19,7 @@ from demur.evaluation.promises import (
     vouched_for,
 )
 from demur.evaluation.results import OutputQuality, RegressionEvaluation
-from demur.images.preprocessing import Pixels
+from demur.images.sources import Pixels
 from demur.regressor import Regressor
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.runtime.mc_dropout import MCDropout

@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from demur.bundle.store import Bundle
+from demur.bundle.contents import Bundle
 from demur.datasets.labels import UNLABELLED
 from demur.evaluation.charts import charts, confusion, notable_classes
 from demur.evaluation.gallery import Picture
@@ -10,7 +10,9 @@ from demur.evaluation.methods import DEFAULT, answers_by_method
 from demur.evaluation.results import Evaluation, measure
 from demur.evaluation.scoring import Scored
 from demur.evaluation.text import verdict_tables
-from demur.summary import Figures, interval_figures, percent, promises
+from demur.summary import Figures, interval_figures
+from demur.system.text import percent
+from demur.tasks.description import promises
 
 _CALIBRATION_NOTE = (
     "These are the images that set the thresholds; nothing was fitted to them. For figures from "

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from demur.bundle.contents import Bundle
 from demur.bundle.manifest import Record
-from demur.bundle.store import Bundle
 from demur.datasets.labels import UNLABELLED
 from demur.evaluation.methods import Detection, Quality, answers_by_method, detection, quality
 from demur.evaluation.promises import Promise

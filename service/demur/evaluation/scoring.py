@@ -1,42 +1,67 @@
-"""A bundle's answers on a set of images."""
+"""A classifier's answers on a set of images."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from demur.classifier import Classifier, Verdicts, activations
 from demur.datasets.example import Example
-from demur.datasets.labels import UNLABELLED
-from demur.runtime.features import Digests, FeatureSet
-from demur.schema import Options
+from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.ledger import Digests
+from demur.runtime.devices import to_device
+from demur.runtime.features import FeatureSet
+from demur.tasks.classification.head import LaplaceHead
+from demur.tasks.classification.laplace import score_classes
+from demur.tasks.classification.scores import ClassScores
+from demur.uncertainty.decision import Floats, Mask, Thresholds, decide
+from demur.uncertainty.ood.detector import OODDetector
 from demur.uncertainty.risk_control import upper_bound
 
-_VOTE_DRAWS, _FEWEST_VOTES = 100_000, 50
+_VOTE_DRAWS = 100_000
 """Votes sample every class, so as a baseline for a large head they get fewer samples."""
+_FEWEST_VOTES = 50
 
 
 @dataclass(frozen=True)
-class Scored(Verdicts):
+class Scored(ClassScores):
+    """The served scores of some images, with their labels and the baselines' scores."""
+
+    thresholds: Thresholds
     examples: list[Example]
     digests: Digests
     labels: NDArray[np.intp]
     logits: NDArray[np.float32]
-    votes: NDArray[np.float64]
+    votes: Floats
     """The PMF of `method=votes`."""
 
-    def rows(self, mask: NDArray[np.bool_]) -> Self:
-        arrays = {name: rows[mask] for name, rows in vars(self).items() if name != "examples"}
-        return replace(self, examples=[self.examples[r] for r in np.flatnonzero(mask)], **arrays)
+    def rows(self, which: Mask) -> Self:
+        """Select some images."""
+        columns = vars(self).items()
+        arrays = {name: rows[which] for name, rows in columns if isinstance(rows, np.ndarray)}
+        examples = [self.examples[row] for row in np.flatnonzero(which)]
+        return replace(self, examples=examples, **arrays)
+
+    def at(self, gamma: float) -> Self:
+        """Return the same answers under another confidence threshold."""
+        return replace(self, thresholds=self.thresholds._replace(confidence=gamma))
 
     @property
-    def flagged(self) -> NDArray[np.bool_]:
-        return self.ambiguous | self.unfamiliar
+    def ambiguous(self) -> Mask:
+        return decide(self, self.thresholds).ambiguous
 
     @property
-    def wrong(self) -> NDArray[np.bool_]:
+    def unfamiliar(self) -> Mask:
+        return decide(self, self.thresholds).unfamiliar
+
+    @property
+    def flagged(self) -> Mask:
+        return decide(self, self.thresholds).outlier
+
+    @property
+    def wrong(self) -> Mask:
         return np.asarray(self.pmf.argmax(1) != self.labels)
 
     @property
@@ -45,40 +70,56 @@ class Scored(Verdicts):
         return bool(np.all(self.labels != UNLABELLED))
 
     @property
-    def accepted_errors(self) -> NDArray[np.bool_]:
+    def accepted_errors(self) -> Mask:
         """Whether each accepted, labelled answer is wrong."""
         return np.asarray(self.wrong[~self.flagged & (self.labels != UNLABELLED)])
 
     @property
     def error_bound(self) -> float | None:
-        """Valid if the images are independent, and played no part in making the bundle."""
+        """On the error among accepted answers, if the images are independent and unseen."""
         errors = self.accepted_errors
-        return (
-            float(upper_bound(errors.sum(), errors.size))
-            if errors.size and self.all_labelled
-            else None
-        )
-
-    def at(self, threshold: float) -> Self:
-        return replace(self, ambiguous=self.pmf.max(1) < threshold)
+        if errors.size == 0 or not self.all_labelled:
+            return None
+        return float(upper_bound(errors.sum(), errors.size))
 
     def __len__(self) -> int:
         return len(self.examples)
 
 
-def score(classifier: Classifier, chunks: Iterable[FeatureSet]) -> Scored:
+@torch.inference_mode()
+def score(
+    head: LaplaceHead,
+    detector: OODDetector,
+    thresholds: Thresholds,
+    classes: Classes,
+    chunks: Iterable[FeatureSet],
+) -> Scored:
+    """Answer for a set of images as the default method does."""
+    detector = to_device(detector, head.device)
+    published = head.as_published()
+    vote_samples = max(_FEWEST_VOTES, _VOTE_DRAWS // len(classes.names))
+    vote_samples = min(vote_samples, head.sampling.samples)
+
     examples: list[Example] = []
-    parts: list[dict[str, Any]] = []
-    samples = max(_FEWEST_VOTES, _VOTE_DRAWS // len(classifier.manifest.labels))
-    votes = Options(method="votes", samples=min(samples, classifier.manifest.sampling.samples))
+    digests = []
+    served = []
+    logits = []
+    votes = []
     for chunk in chunks:
+        output = chunk.output.to(head.device)
         examples += chunk.examples
-        others = {
-            "digests": chunk.digests,
-            "logits": activations(chunk.outputs, classifier.weights).logits.cpu().numpy(),
-            "votes": classifier.judge(chunk.outputs, votes).pmf,
-        }
-        parts.append(vars(classifier.judge(chunk.outputs, Options())) | others)
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    labels = classifier.manifest.classes.numbers(examples)
-    return Scored(examples=examples, labels=labels, **columns)
+        digests.append(chunk.digests)
+        served.append(score_classes(head, detector, output))
+        logits.append(head.posterior.logits(output.features))
+        votes.append(published.pmf(output, vote_samples))
+    return Scored(
+        ood_score=np.concatenate([scores.ood_score for scores in served]),
+        familiarity=np.concatenate([scores.familiarity for scores in served]),
+        pmf=np.concatenate([scores.pmf for scores in served]),
+        thresholds=thresholds,
+        examples=examples,
+        digests=np.concatenate(digests),
+        labels=classes.indices_of(examples),
+        logits=torch.cat(logits).cpu().numpy(),
+        votes=torch.cat(votes).double().cpu().numpy(),
+    )

@@ -8,8 +8,8 @@ import numpy as np
 
 from demur.bundle.manifest import Manifest, Record
 from demur.datasets.example import Example
+from demur.datasets.joining import Data, parts_of
 from demur.datasets.labels import FOREIGN, UNLABELLED, Classes
-from demur.datasets.sets import Data, parts_of
 from demur.datasets.tables import TABLE_SUFFIXES, Table
 from demur.errors import DataError
 from demur.evaluation.metrics import Mask
@@ -102,7 +102,7 @@ class Served:
         self._damaged = sum(answer.damaged for answer in selected)
         usable = (a for a in selected if a.accepted and a.predicted and not a.damaged)
         self._answers = list(dict.fromkeys(usable))
-        numbers = manifest.classes.numbers(examples).tolist()
+        numbers = manifest.classes.indices_of(examples).tolist()
         self._labels: dict[str, int] = {
             example.name: number
             for example, number in zip(examples, numbers, strict=True)

@@ -3,8 +3,8 @@
 from demur.evaluation.promises import Promise
 from demur.evaluation.results import Evaluation, RegressionEvaluation
 from demur.evaluation.served import ServedError
-from demur.summary import Figures, percent, table
-from demur.system.text import printable
+from demur.summary import Figures
+from demur.system.text import percent, printable, table
 
 
 def describe_evaluation(evaluation: Evaluation | RegressionEvaluation) -> str:

@@ -25,9 +25,9 @@ from demur.graph.editing import (
 from demur.graph.inputs import PIXELS, network_input
 from demur.graph.symbols import Symbol
 from demur.graph.wiring import producers_of
+from demur.runtime.mc_dropout import PASSES
 
 MASKS = "demur/masks"
-PASSES = "demur/passes"
 
 _CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": -1}
 """The axis of its input along which each kind of layer finds the channels."""
@@ -36,7 +36,7 @@ _FEWEST_DEFAULT_LAYERS = 2
 
 
 @dataclass(frozen=True)
-class Dropout:
+class DropoutAddition:
     """The addition to a graph that computes `PASSES` from `MASKS`, and its sizes."""
 
     addition: ModelProto
@@ -48,9 +48,9 @@ class Dropout:
     """The most values that one pass of one image has in any tensor."""
 
 
-def with_dropout(
+def dropout_addition(
     model: ModelProto, target: str, image: NDArray[np.uint8], layers: int | None, head: bool
-) -> Dropout:
+) -> DropoutAddition:
     """Build the addition that masks the inputs of the network's last layers.
 
     Args:
@@ -145,7 +145,7 @@ class _PassBuilder:
         self._per_pass_names: dict[str, str] = {}
         self._masked_names: dict[str, str] = {}
 
-    def build(self, target: str) -> Dropout:
+    def build(self, target: str) -> DropoutAddition:
         """Return the addition whose output is `target` for every pass."""
         affected = self._repeat_affected_nodes()
         target_is_masked = target in self._channel_axes
@@ -155,7 +155,7 @@ class _PassBuilder:
         masks = helper.make_tensor_value_info(MASKS, TensorProto.FLOAT, ["rows", self._mask_width])
         repeated = affected | self._channel_axes.keys()
         largest = max(math.prod(self._network.shapes[name]) for name in repeated)
-        return Dropout(
+        return DropoutAddition(
             addition=addition(self._nodes.made, [masks], [PASSES]),
             layers=len(self._channel_axes),
             channels=self._mask_width,

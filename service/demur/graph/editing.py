@@ -113,7 +113,8 @@ def addition(
 
 def probe(model: ModelProto, names: Sequence[str], *inputs: NDArray[Any]) -> list[NDArray[Any]]:
     """The values that the named tensors take for a batch."""
-    return Session(cut(model, names).SerializeToString()).run(*inputs)
+    outputs = Session(cut(model, names).SerializeToString()).run(*inputs)
+    return [outputs[name] for name in names]
 
 
 def shapes_of(
@@ -122,7 +123,8 @@ def shapes_of(
     nodes = Nodes("shapes")
     outputs = [nodes.add("Shape", name) for name in names]
     shapes = Session(cut(model, outputs, nodes.made).SerializeToString()).run(*inputs)
-    return {name: tuple(shape.tolist()) for name, shape in zip(names, shapes, strict=True)}
+    pairs = zip(names, outputs, strict=True)
+    return {name: tuple(shapes[output].tolist()) for name, output in pairs}
 
 
 def node_title(node: NodeProto) -> str:

@@ -190,7 +190,7 @@ def with_pixel_input(
     return result
 
 
-def with_scaling(model: ModelProto, gain: ArrayLike, offset: ArrayLike) -> ModelProto:
+def set_scaling(model: ModelProto, gain: ArrayLike, offset: ArrayLike) -> ModelProto:
     """Change, in place, the gain and offset that `with_pixel_input` gave a model."""
     replacements = {_GAIN: gain, _OFFSET: offset}
     for node in model.graph.node:

@@ -12,3 +12,5 @@ RESHAPES = frozenset(
     {"Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
 )
 """Operators that keep every value, and change at most the layout or the type."""
+
+LINEAR_OPERATORS = frozenset({"Gemm", "MatMul", "Conv"})

@@ -15,7 +15,7 @@ from onnxruntime.quantization import QuantType, quantize_static
 from demur.errors import ModelError
 from demur.graph.editing import replace_all
 from demur.graph.inputs import PIXELS, network_input, resized_batch
-from demur.graph.versions import OLDEST_FOR_INT8, at_least
+from demur.graph.versions import OLDEST_FOR_INT8, with_opset_at_least
 from demur.runtime.session import Session
 from demur.system.spelling import option
 
@@ -53,7 +53,7 @@ def quantised(graph: bytes, images: NDArray[np.uint8]) -> bytes:
     Raises:
         ModelError: If the graph is quantised already, or cannot be.
     """
-    model = at_least(onnx.load_from_string(graph), OLDEST_FOR_INT8)
+    model = with_opset_at_least(onnx.load_from_string(graph), OLDEST_FOR_INT8)
     _prepare_for_quantiser(model)
     if any(node.op_type == "DequantizeLinear" for node in model.graph.node):
         raise _cannot_quantise("it is quantised already")

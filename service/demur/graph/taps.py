@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto
 
 from demur.graph.editing import Nodes, cut, inputs_of, probe, varying_tensors
-from demur.graph.head import LINEAR_OPERATORS
 from demur.graph.inputs import PIXELS
+from demur.graph.operators import LINEAR_OPERATORS
 
 _RELATIVE_DEPTHS = (0.25, 0.5, 0.75, 0.875)
 _GRID_VALUES = 200

@@ -10,7 +10,7 @@ OLDEST_FOR_INT8 = 13  # The first with a scale for each channel.
 OLDEST_FOR_PASSES = 18
 
 
-def at_least(model: ModelProto, opset: int) -> ModelProto:
+def with_opset_at_least(model: ModelProto, opset: int) -> ModelProto:
     """Return the model with its functions inlined, upgraded to `opset` if it is older.
 
     Raises:

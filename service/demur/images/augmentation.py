@@ -6,7 +6,7 @@ from random import Random
 from PIL import Image
 
 
-def altered(picture: Image.Image, side: int, random: Random) -> Image.Image:
+def augment(picture: Image.Image, side: int, random: Random) -> Image.Image:
     """Return a randomly changed copy that a person would call the same picture.
 
     Args:
@@ -28,15 +28,15 @@ def altered(picture: Image.Image, side: int, random: Random) -> Image.Image:
         case "compression":
             return as_jpeg(picture, quality=random.randint(60, 90))
         case "exposure":
-            return toned(picture, gain=gain)
+            return adjust_levels(picture, gain=gain)
         case "haze":
-            return toned(picture, gain=1 - change, black=255 * change)
+            return adjust_levels(picture, gain=1 - change, black=255 * change)
         case _:
-            picture = toned(picture, gain=gain, black=random.uniform(-25, 25))
+            picture = adjust_levels(picture, gain=gain, black=random.uniform(-25, 25))
             return as_jpeg(picture, quality=80)
 
 
-def toned(picture: Image.Image, gain: float = 1, black: float = 0) -> Image.Image:
+def adjust_levels(picture: Image.Image, gain: float = 1, black: float = 0) -> Image.Image:
     """Return a copy in which each level is multiplied by `gain` and raised by `black`."""
 
     def new_level(level: int) -> int:

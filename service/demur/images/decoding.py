@@ -42,7 +42,7 @@ def format_of(data: bytes) -> str | None:
     return None
 
 
-class Encoded:
+class EncodedImage:
     """An image file with only its header read, so that an oversized one costs nothing.
 
     Attributes:
@@ -104,7 +104,7 @@ class Encoded:
                 raise damaged(error) from error
         else:
             return image
-        return Encoded(stripped).decoded()
+        return EncodedImage(stripped).decoded()
 
     def _load(self, image: ImageFile.ImageFile) -> None:
         if self._format == "JPEG":

@@ -11,20 +11,17 @@ from PIL import Image
 
 from demur.errors import DemurError, UnprocessableError
 from demur.images.appearance import as_seen
-from demur.images.decoding import Encoded, damaged
-from demur.images.geometry import Fit as Fit
-from demur.images.geometry import Geometry
-from demur.images.geometry import Interpolation as Interpolation
+from demur.images.decoding import EncodedImage, damaged
+from demur.images.geometry import Fit, Geometry, Interpolation
 from demur.images.reduction import Extent
-from demur.images.sources import Frames as Frames
-from demur.images.sources import ImageLike as ImageLike
-from demur.images.sources import Pixels as Pixels
-from demur.images.sources import check_several as check_several
-from demur.images.sources import frames_of as frames_of
-from demur.images.sources import is_image_shape as is_image_shape
-from demur.images.sources import open_source
-from demur.images.sources import read_file as read_file
-from demur.images.sources import stored as stored
+from demur.images.sources import (
+    Frames,
+    ImageLike,
+    Pixels,
+    frames_of,
+    open_source,
+    stored,
+)
 from demur.system.spelling import option
 
 Colour = Literal["grey", "rgb", "bgr"]
@@ -137,8 +134,8 @@ class Preprocessing:
         """
         frames = frames_of(source)
         if len(frames) != self.frames:
-            raise wrong_frame_count(self.frames, len(frames))
-        return stacked([self.frame(frame) for frame in frames])
+            raise frame_count_error(self.frames, len(frames))
+        return stack_frames([self.frame(frame) for frame in frames])
 
     def frame(self, source: ImageLike) -> Pixels:
         """Return one image as [height, width, channels], in the network's size and colours.
@@ -177,7 +174,7 @@ class Preprocessing:
         """Return the picture, and its extent if it was decoded at a reduced size."""
         opened = open_source(source)
         extent = None
-        if self.reduced_decoding and isinstance(opened, Encoded):
+        if self.reduced_decoding and isinstance(opened, EncodedImage):
             extent = opened.reduce(self._geometry.shorter_side)
         try:
             # The stored image gets no name here, so that `as_seen` can free it early.
@@ -211,14 +208,14 @@ class Preprocessing:
         )
 
 
-def stacked(frames: Sequence[Pixels]) -> Pixels:
+def stack_frames(frames: Sequence[Pixels]) -> Pixels:
     """Join the frames of one input along their channels."""
     if len(frames) == 1:
         return frames[0]
     return np.concatenate(frames, axis=2)
 
 
-def wrong_frame_count(wanted: int, given: int) -> DemurError:
+def frame_count_error(wanted: int, given: int) -> DemurError:
     """Return the error for an input that has too many or too few images."""
     images = "one image" if wanted == 1 else f"{wanted} frames"
     return UnprocessableError(

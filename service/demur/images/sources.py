@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from demur.errors import DemurError, NotFoundError
-from demur.images.decoding import Encoded
+from demur.images.decoding import EncodedImage
 from demur.images.formats.truncation import refusing_truncated_images
 
 Pixels = NDArray[np.uint8]
 """An array shaped [height, width, channels], or a stack of those."""
 
-ImageLike = bytes | str | PathLike[str] | Image.Image | Pixels | Encoded
+ImageLike = bytes | str | PathLike[str] | Image.Image | Pixels | EncodedImage
 """One image, in any of its forms."""
 
 Frames = ImageLike | tuple[ImageLike, ...] | list[ImageLike]
@@ -62,12 +62,12 @@ def read_file(path: str | PathLike[str]) -> bytes:
         raise NotFoundError(f"{path!r:.60} is not a path.", "unreadable_file") from error
 
 
-def open_source(source: ImageLike) -> Encoded | Image.Image | Pixels:
+def open_source(source: ImageLike) -> EncodedImage | Image.Image | Pixels:
     """Read the header of a path or of a file's bytes. Return any other source as it is."""
     if isinstance(source, (bytes, bytearray, memoryview)):
-        return Encoded(bytes(source))
+        return EncodedImage(bytes(source))
     if isinstance(source, str | PathLike):
-        return Encoded(read_file(source))
+        return EncodedImage(read_file(source))
     return source
 
 
@@ -79,7 +79,7 @@ def stored(source: ImageLike) -> Image.Image:
         OSError: The source is a Pillow image that fails to load.
     """
     opened = open_source(source)
-    if isinstance(opened, Encoded):
+    if isinstance(opened, EncodedImage):
         return opened.decoded()
     if isinstance(opened, Image.Image):
         with refusing_truncated_images():

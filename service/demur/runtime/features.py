@@ -1,132 +1,110 @@
-"""Stream a set of images through the serving decoder and a feature graph."""
+"""Run a backbone over a set of images."""
 
-import hashlib
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Protocol, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from tqdm import tqdm
+from numpy.typing import ArrayLike
 
 from demur.datasets.example import Example
-from demur.errors import DataError, DemurError
-from demur.images.augmentation import altered
-from demur.images.preprocessing import Pixels, Preprocessing, frames_of
-from demur.images.streaming import batch_size, decoded_batches
-from demur.runtime.session import Outputs
+from demur.datasets.ledger import Digests, Identities
+from demur.datasets.reading import ImageReader
+from demur.images.augmentation import augment
+from demur.images.preprocessing import Preprocessing
+from demur.images.sources import Pixels, frames_of
+from demur.runtime.backbone import Backbone, BackboneOutput
+from demur.runtime.devices import CPU
 
 _CHUNK_IMAGES = 512
-_FAULTS_NAMED = 10
-
-Digests = NDArray[np.uint32]
-
-log = logging.getLogger("demur")
 
 
 @dataclass(frozen=True)
 class FeatureSet:
-    """A row for each image that could be read."""
+    """Images, and what the backbone made of each. The outputs are on the CPU."""
 
     examples: list[Example]
     digests: Digests
     """Equal for images that reach the network as the same pixels."""
-    outputs: Outputs
+    output: BackboneOutput
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
+        """Return the rows of several sets as one."""
         parts = list(parts)
-        return cls(
-            [example for part in parts for example in part.examples],
-            np.concatenate([part.digests for part in parts]),
-            [np.concatenate(output) for output in zip(*(p.outputs for p in parts), strict=True)],
-        )
+        examples = [example for part in parts for example in part.examples]
+        digests = np.concatenate([part.digests for part in parts])
+        return cls(examples, digests, BackboneOutput.joined([part.output for part in parts]))
 
     def rows(self, which: ArrayLike | slice) -> Self:
-        """By mask, indices or slice."""
+        """Select images by a mask, by indices or by a slice."""
         rows = np.arange(len(self))[which]  # type: ignore[index]
         examples = [self.examples[row] for row in rows]
-        return type(self)(examples, self.digests[rows], [output[rows] for output in self.outputs])
+        return type(self)(examples, self.digests[rows], self.output.rows(rows))
+
+    @property
+    def identities(self) -> Identities:
+        """The images without their outputs, which are too large to keep for a whole set."""
+        return Identities(self.examples, self.digests)
+
+    def shuffled(self) -> Self:
+        """Return the images in an order that is as good as random, and always the same."""
+        return self.rows(np.argsort(self.digests))
 
     def chunks(self) -> Iterator[Self]:
-        starts = range(0, len(self), _CHUNK_IMAGES)
-        return (self.rows(slice(start, start + _CHUNK_IMAGES)) for start in starts)
+        """Yield the images in parts that are small enough to compute on."""
+        for start in range(0, len(self), _CHUNK_IMAGES):
+            yield self.rows(slice(start, start + _CHUNK_IMAGES))
 
     def __len__(self) -> int:
         return len(self.examples)
 
 
-def digest(content: bytes | memoryview) -> int:
-    """Short, since a bundle keeps one for each image: a rare collision only drops an image."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:4])
-
-
-class Network(Protocol):
-    def run(self, images: Pixels, /) -> list[NDArray[Any]]:
-        """Outputs with a row for each image. The second must be finite."""
-
-
 class FeatureExtractor:
-    """Images that cannot be used are named, counted and passed over."""
+    """The serving decoder and a backbone. Images that cannot be used are named and passed over."""
 
-    def __init__(self, preprocessing: Preprocessing, runner: Network) -> None:
-        self._preprocessing = preprocessing
-        self._runner = runner
+    def __init__(self, preprocessing: Preprocessing, backbone: Backbone) -> None:
+        self.preprocessing = preprocessing
+        self._backbone = backbone
 
     def stream(self, examples: Sequence[Example], title: str) -> Iterator[FeatureSet]:
-        return self._observe(examples, lambda e: self._preprocessing.pixels(e.source), title)
+        """Yield the features of a set in chunks, under a progress bar with this title."""
+        return self._chunks(ImageReader(examples, self.preprocessing, title))
 
-    def altered(self, originals: FeatureSet, title: str) -> FeatureSet:
-        """A harmlessly altered copy of each image; always the same copy of the same image."""
+    def extract(self, examples: Sequence[Example], title: str) -> FeatureSet:
+        """Return the features of a whole set."""
+        return FeatureSet.joined(self.stream(examples, title))
+
+    def extract_augmented(self, originals: FeatureSet, title: str) -> FeatureSet:
+        """Return the features of a harmlessly altered copy of each image.
+
+        The same image always gets the same copy.
+        """
+        preprocessing = self.preprocessing
         seeds = dict(zip(originals.examples, originals.digests.tolist(), strict=True))
-        side = min(self._preprocessing.height, self._preprocessing.width)
+        side = min(preprocessing.height, preprocessing.width)
 
-        def pixels(example: Example) -> Pixels:
-            pictures = map(self._preprocessing.picture, frames_of(example.source))
-            copies = [altered(picture, side, Random(seeds[example])) for picture in pictures]
-            return self._preprocessing.pixels(tuple(copies))
+        def decode(example: Example) -> Pixels:
+            pictures = map(preprocessing.picture, frames_of(example.source))
+            copies = [augment(picture, side, Random(seeds[example])) for picture in pictures]
+            return preprocessing.pixels(tuple(copies))
 
-        return FeatureSet.joined(self._observe(originals.examples, pixels, title))
+        reader = ImageReader(originals.examples, preprocessing, title, decode)
+        return FeatureSet.joined(self._chunks(reader))
 
-    def _observe(
-        self, examples: Sequence[Example], pixels: Callable[[Example], Pixels], title: str
-    ) -> Iterator[FeatureSet]:
-        size, remaining = batch_size(self._preprocessing), iter(examples)
-        faults: list[str] = []
-        chunk: list[FeatureSet] = []
-        quiet = not log.isEnabledFor(logging.INFO)
-        with tqdm(desc=title, total=len(examples), unit=" images", disable=quiet) as progress:
-            for batch in decoded_batches(examples, pixels, size):
-                readable = {}
-                for (result, _), example in zip(batch, remaining, strict=False):
-                    if isinstance(result, DemurError):
-                        faults.append(f"{example.name}: {result}")
-                    else:
-                        readable[example] = result
-                if readable:
-                    chunk.append(self._run(readable, faults))
-                if len(chunk) * size >= _CHUNK_IMAGES:
-                    yield FeatureSet.joined(chunk)
-                    chunk = []
-                progress.update(len(batch))
-        if len(faults) == len(examples):
-            raise DataError(f"None of the {len(examples):,} images could be used. {faults[0]}")
-        if faults:
-            log.warning("Passed over %d of %d images:", len(faults), len(examples))
-            for fault in faults[:_FAULTS_NAMED]:
-                log.warning("  %s", fault)
-        if chunk:
-            yield FeatureSet.joined(chunk)
-
-    def _run(self, images: dict[Example, Pixels], faults: list[str]) -> FeatureSet:
-        outputs = self._runner.run(np.array(list(images.values())))
-        digests = np.array([digest(image.data) for image in images.values()], np.uint32)
-        observed = FeatureSet(list(images), digests, outputs)
-        finite = np.isfinite(outputs[1]).all(1)
-        if finite.all():
-            return observed
-        broken = observed.rows(~finite).examples
-        faults += (f"{example.name}: The network's output is not a number." for example in broken)
-        return observed.rows(finite)
+    def _chunks(self, reader: ImageReader) -> Iterator[FeatureSet]:
+        pending: list[FeatureSet] = []
+        for batch in reader:
+            output = self._backbone.run(batch.pixels).to(CPU)
+            features = FeatureSet(batch.examples, batch.digests, output)
+            finite = np.isfinite(output.taps.numpy()).all(1)
+            if not finite.all():
+                reader.note_not_finite(batch, finite)
+                features = features.rows(finite)
+            pending.append(features)
+            if sum(map(len, pending)) >= _CHUNK_IMAGES:
+                yield FeatureSet.joined(pending)
+                pending = []
+        if pending:
+            yield FeatureSet.joined(pending)

@@ -1,105 +1,161 @@
 """Run a network's T dropout passes, with or without input noise carried through it by ADF."""
 
+import math
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from demur.bundle.serialisation import optional
-from demur.bundle.store import ADF, DROPOUT, Bundle
-from demur.images.preprocessing import Pixels
-from demur.runtime.session import Outputs, Session
-from demur.schema import Options
-from demur.uncertainty.variances import Correction, Spread
+from demur.images.sources import Pixels
+from demur.runtime.backbone import BackboneOutput, Layout
+from demur.runtime.devices import CPU
+from demur.runtime.session import Session
 
-_VALUES_A_RUN = 2**22
-_MOST_VALUES = 2**25
+PASSES = "demur/passes"
+"""The output of the graph with dropout."""
+MEAN = "demur/mean"
+VARIANCE = "demur/variance"
+"""The outputs of the graph with dropout and ADF."""
+
+_VALUES_PER_RUN = 2**22
+_MAX_VALUES = 2**25
 """Beyond this an image's passes are split, at the cost of running the first layers again."""
+
+Masks = NDArray[np.float32]
+"""[T, channels]: what each pass multiplies the dropped layers' inputs by."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropoutSettings:
+    """MC dropout, and whether ADF can carry noise through it."""
+
+    adf: bool
+    rate: float = 0.05
+    passes: int = 32
+    seed: int = 0
+    temperature: float = 1.0
+    """Divides a classifier's logits for ADF."""
+    layers: int
+    """How many of the last layers have their input dropped."""
+    channels: int
+    """The width of a pass's mask."""
+    largest: int
+    """The most values that one pass has in any tensor."""
+
+
+@dataclass(frozen=True)
+class DropoutGraphs:
+    """More nodes for a feature graph. Its bytes and then either of these are a whole ONNX model."""
+
+    dropout: bytes
+    adf: bytes | None = None
 
 
 class DropoutSamples(NamedTuple):
-    outputs: Outputs
-    """The feature graph's own."""
-    means: Tensor  # [B, T, C, P]
+    """T passes of B images, each with C outputs at P places."""
+
+    backbone: BackboneOutput
+    """Without dropout."""
+    means: Tensor
+    """[B, T, C, P]"""
     variances: Tensor | None
-    """Of the same shape, as ADF gives them; None without noise."""
+    """Of the same shape, as ADF gives them. Without noise there are none."""
 
 
+@dataclass(frozen=True)
 class MCDropout:
-    def __init__(self, bundle: Bundle, device: torch.device, threads: int | None = None) -> None:
-        assert bundle.manifest.dropout is not None
-        self.settings = bundle.manifest.dropout
-        self._graph, self._additions = bundle.graph, bundle.additions
-        self._device, self._threads = device, threads
-        self._correction = optional(Correction, "correction", bundle.arrays, device)
-        self._centred = bundle.manifest.task == "regression"
-        self._rows = max(1, _VALUES_A_RUN // self.settings.largest)
+    """A feature graph with dropout. Each of its two forms is loaded when it is first needed."""
+
+    graph: bytes
+    additions: DropoutGraphs
+    layout: Layout
+    settings: DropoutSettings
+    centred: bool = False
+    """Whether each channel's mask has a mean of exactly 1 over the passes."""
+    device: torch.device = CPU
+    threads: int | None = None
 
     @property
     def batch_size(self) -> int:
         """How many images one run can hold."""
-        return max(1, self._rows // self.settings.passes)
+        return self._images_per_run(self.settings.passes)
 
     @cached_property
-    def plain(self) -> Session:
-        return Session(self._graph + self._additions[DROPOUT], self._device.index, self._threads)
+    def session(self) -> Session:
+        """The graph with dropout alone."""
+        return Session(self.graph + self.additions.dropout, self.device.index, self.threads)
 
     @cached_property
-    def _filtering(self) -> Session:
-        return Session(self._graph + self._additions[ADF], self._device.index, self._threads)
+    def _adf_session(self) -> Session:
+        assert self.additions.adf is not None
+        return Session(self.graph + self.additions.adf, self.device.index, self.threads)
 
-    def masks(self, passes: int | None = None, rate: float | None = None) -> NDArray[np.float32]:
+    def masks(self, passes: int | None = None, rate: float | None = None) -> Masks:
+        """Return the masks for the settings, or for another number of passes or another rate."""
         settings = self.settings
-        rate = settings.rate if rate is None else rate
+        if rate is None:
+            rate = settings.rate
         masks = dropout_masks(passes or settings.passes, settings.channels, rate, settings.seed)
-        if self._centred:  # Or the masks' own mean would bias every answer in the same way.
-            masks = masks / masks.mean(0).clip(min=1e-6)
+        if self.centred:
+            return np.asarray(masks / masks.mean(0).clip(min=1e-6))
         return masks
 
-    def run(
-        self, images: Pixels, noise_std: float, passes: int | None = None, rate: float | None = None
-    ) -> DropoutSamples:
-        settings, masks = self.settings, self.masks(passes, rate)
-        shares = np.array_split(masks, -(-len(masks) // max(1, _MOST_VALUES // settings.largest)))
-        size, ends = max(1, self._rows // len(masks)), 2 if noise_std else 1
-        columns = []
-        for start in range(0, len(images), size):
-            runs = [self._run(images[start : start + size], share, noise_std) for share in shares]
-            moments = zip(*(run[-ends:] for run in runs), strict=True)
-            columns.append([*runs[0][:-ends], *(np.concatenate(part, 1) for part in moments)])
-        results = [np.concatenate(column) for column in zip(*columns, strict=True)]
-        means, *variances = (torch.from_numpy(x).to(self._device) for x in results[-ends:])
-        return DropoutSamples(results[:-ends], means, variances[0] if variances else None)
+    def run(self, images: Pixels, noise_std: float, masks: Masks) -> DropoutSamples:
+        """Run a pass of every image for each mask.
 
-    @torch.inference_mode()
-    def spread(
-        self, images: Pixels, noise_std: float, options: Options, rate: float | None = None
-    ) -> tuple[Outputs, Spread]:
-        """Of a graph that ends in the network's output."""
-        outputs, means, variances = self.run(images, noise_std, options.passes, rate)
-        spread = Spread.of(means, variances)
-        if noise_std and options.corrected and self._correction:
-            # Noise shifts a network's output. The image holds it already, and ADF would add more.
-            mean = self.run(images, 0, options.passes, rate).means.mean(1)
-            spread = self._correction.apply(spread, noise_std)._replace(mean=mean)
-        return outputs, spread
+        Args:
+            images: A batch of preprocessed images.
+            noise_std: The noise in each pixel, where black to white is 1. Any calls for ADF.
+            masks: What `masks` returns.
+        """
+        size = self._images_per_run(len(masks))
+        starts = range(0, len(images), size)
+        parts = [self._all_passes(images[at : at + size], noise_std, masks) for at in starts]
+        backbone = BackboneOutput.joined([part.backbone for part in parts])
+        return _joined(backbone, parts, axis=0)
 
-    def _run(self, images: Pixels, masks: NDArray[np.float32], noise_std: float) -> Outputs:
-        runner, count = self._filtering if noise_std else self.plain, len(images)
-        if runner.fixed_batch:  # The graph cannot multiply its rows, so each pass is a whole run.
+    def _images_per_run(self, passes: int) -> int:
+        rows = _VALUES_PER_RUN // self.settings.largest
+        return max(1, rows // passes)
+
+    def _all_passes(self, images: Pixels, noise_std: float, masks: Masks) -> DropoutSamples:
+        passes_per_run = max(1, _MAX_VALUES // self.settings.largest)
+        shares = np.array_split(masks, math.ceil(len(masks) / passes_per_run))
+        parts = [self._one_run(images, noise_std, share) for share in shares]
+        return _joined(parts[0].backbone, parts, axis=1)
+
+    def _one_run(self, images: Pixels, noise_std: float, masks: Masks) -> DropoutSamples:
+        session = self._adf_session if noise_std else self.session
+        count = len(images)
+        if session.fixed_batch:  # The graph cannot multiply its rows, so each pass is a whole run.
             images = np.tile(images, (len(masks), 1, 1, 1))
-        noise = [np.full(len(images), (255 * noise_std) ** 2, np.float32)] if noise_std else []
-        results = runner.run(images, masks.repeat(count, 0), *noise)
-        own = len(results) - 1 - len(noise)
-        by_pass = (x.reshape(len(masks), count, x.shape[1], -1) for x in results[own:])
-        return [*(x[:count] for x in results[:own]), *(x.swapaxes(0, 1) for x in by_pass)]
+        inputs: list[NDArray[Any]] = [images, masks.repeat(count, 0)]
+        if noise_std:
+            inputs.append(np.full(len(images), (255 * noise_std) ** 2, np.float32))
+        outputs = session.run(*inputs)
+
+        def by_image(name: str) -> Tensor:
+            values = torch.as_tensor(outputs[name], device=self.device)
+            return values.reshape(len(masks), count, values.shape[1], -1).transpose(0, 1)
+
+        backbone = self.layout.read(outputs, self.device).rows(slice(count))
+        if noise_std:
+            return DropoutSamples(backbone, by_image(MEAN), by_image(VARIANCE))
+        return DropoutSamples(backbone, by_image(PASSES), None)
 
 
 @lru_cache(maxsize=8)
-def dropout_masks(passes: int, channels: int, rate: float, seed: int) -> NDArray[np.float32]:
-    """A pass has one mask for all images, so that no answer depends on its batch."""
+def dropout_masks(passes: int, channels: int, rate: float, seed: int) -> Masks:
+    """Return a mask for each pass. All images share it, so that no answer depends on its batch."""
     kept = np.random.RandomState(seed).random_sample((passes, channels)) >= rate
     return (kept / (1 - rate)).astype(np.float32)
+
+
+def _joined(backbone: BackboneOutput, parts: list[DropoutSamples], axis: int) -> DropoutSamples:
+    means = torch.cat([part.means for part in parts], axis)
+    variances = [part.variances for part in parts if part.variances is not None]
+    return DropoutSamples(backbone, means, torch.cat(variances, axis) if variances else None)

@@ -24,46 +24,36 @@ log = logging.getLogger("demur")
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """What screening must know of the network."""
-
-    preprocessing: Preprocessing
-    tap_widths: list[int]
-
-    @property
-    def tiny(self) -> bool:
-        return self.preprocessing.height * self.preprocessing.width <= _TINY_PIXELS
-
-
-@dataclass(frozen=True)
 class Screened:
     images: FeatureSet
     """With a group for each near-duplicate that the user gave none."""
     strays: frozenset[Example]
 
 
-def screen(images: FeatureSet, geometry: Geometry) -> Screened:
+def screen(images: FeatureSet, preprocessing: Preprocessing) -> Screened:
     """Group a set's near-duplicates and find its strays, and log what was found."""
     examples: list[Example] = []
     strays: list[Example] = []
     parts = len(images) // (IMAGES_AT_ONCE + 1) + 1
     for rows in np.array_split(np.arange(len(images)), parts):
         part = images.rows(rows)
-        firsts = _first_of_each_group(part, geometry)
+        firsts = _first_of_each_group(part, preprocessing)
         grouped = _with_groups(part, firsts)
         examples += grouped
-        strays += [grouped[row] for row in np.flatnonzero(_stray(part, firsts, geometry))]
+        strays += [grouped[row] for row in np.flatnonzero(_stray(part, firsts))]
     _log_groups(images.examples, examples)
     log_strays(strays)
     return Screened(replace(images, examples=examples), frozenset(strays))
 
 
-def repeats(images: FeatureSet, others: FeatureSet, geometry: Geometry) -> NDArray[np.bool_]:
+def repeats(
+    images: FeatureSet, others: FeatureSet, preprocessing: Preprocessing
+) -> NDArray[np.bool_]:
     """Return which of `images` have a near-duplicate among `others`."""
     found = []
     for start in range(0, len(images), IMAGES_AT_ONCE):
         part = images.rows(slice(start, start + IMAGES_AT_ONCE))
-        firsts = _first_of_each_group(FeatureSet.joined([part, others]), geometry)
+        firsts = _first_of_each_group(FeatureSet.joined([part, others]), preprocessing)
         found.append(np.isin(firsts[: len(part)], firsts[len(part) :]))
     return np.concatenate(found)
 
@@ -79,13 +69,13 @@ def log_strays(strays: Sequence[Example]) -> None:
         log.warning("  %s", example.name)
 
 
-def _first_of_each_group(images: FeatureSet, geometry: Geometry) -> NDArray[np.intp]:
+def _first_of_each_group(images: FeatureSet, preprocessing: Preprocessing) -> NDArray[np.intp]:
     """Return for each image the row of its group's member with the lowest digest."""
     _, distinct, copy_of = np.unique(images.digests, return_index=True, return_inverse=True)
-    thumbnails, layers = _tensors(images.rows(distinct))
-    groups = near_duplicate_groups(
-        thumbnails.flatten(1), torch.split(layers, geometry.tap_widths, 1), geometry.tiny
-    )
+    output = images.output.rows(distinct)
+    taps = torch.split(output.taps, list(output.tap_widths), 1)
+    tiny = preprocessing.height * preprocessing.width <= _TINY_PIXELS
+    groups = near_duplicate_groups(output.thumbnail.flatten(1), taps, tiny)
     return np.asarray(distinct[groups[copy_of]])
 
 
@@ -99,8 +89,8 @@ def _with_groups(images: FeatureSet, firsts: NDArray[np.intp]) -> list[Example]:
     ]
 
 
-def _stray(images: FeatureSet, firsts: NDArray[np.intp], geometry: Geometry) -> NDArray[np.bool_]:
-    thumbnails, layers = _tensors(images)
+def _stray(images: FeatureSet, firsts: NDArray[np.intp]) -> NDArray[np.bool_]:
+    thumbnails = images.output.thumbnail
     labels = [example.label or "" for example in images.examples]
     classes = torch.from_numpy(np.unique(labels, return_inverse=True)[1])
     dead = dead_frames(thumbnails, classes).numpy()
@@ -108,13 +98,9 @@ def _stray(images: FeatureSet, firsts: NDArray[np.intp], geometry: Geometry) -> 
     # One image speaks for its near-duplicates, which would otherwise vouch for each other.
     rows = np.unique(firsts[~dead])
     rows = rows[np.argsort(images.digests[rows])]
-    taps = torch.split(layers[rows], geometry.tap_widths, 1)
+    taps = torch.split(images.output.taps[rows], list(images.output.tap_widths), 1)
     odd = outlying(thumbnails[rows].flatten(1), taps, classes[rows]).numpy()
     return np.asarray(dead | np.isin(firsts, rows[odd]))
-
-
-def _tensors(images: FeatureSet) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.from_numpy(images.outputs[0]), torch.from_numpy(images.outputs[1])
 
 
 def _log_groups(before: Sequence[Example], after: Sequence[Example]) -> None:

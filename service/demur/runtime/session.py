@@ -1,5 +1,6 @@
-"""Run a graph in onnxruntime. Serving needs nothing else from this package."""
+"""Run a graph in onnxruntime."""
 
+import math
 import os
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 import onnxruntime
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from demur.errors import ModelError
 from demur.system.hardware import usable_cores
@@ -16,71 +19,110 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 _EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _LOG_FATAL_ONLY = 4  # Anything less grave reaches the caller as an exception.
 
-Outputs = list[NDArray[np.float32]]
+Outputs = dict[str, NDArray[Any]]
+"""A graph's outputs, by name."""
 
 
 def cuda_provider_installed() -> bool:
+    """Return whether this build of onnxruntime can use a GPU."""
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
 class Session:
-    """A graph whose inputs have the batch as their first axis."""
+    """A loaded graph, whose inputs and outputs have the batch as their first axis.
+
+    Args:
+        graph: A serialised ONNX model.
+        gpu: The index of the GPU to use, if onnxruntime can.
+        threads: How many threads one run may use. The default is every usable core.
+
+    Raises:
+        ModelError: onnxruntime cannot load the graph.
+    """
 
     def __init__(self, graph: bytes, gpu: int | None = None, threads: int | None = None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or usable_cores()
-        options.log_severity_level = _LOG_FATAL_ONLY
-        # Idle threads that spin would take the cores that decode images.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        # A graph can name files to take its weights from. Under this "folder" there are none.
-        options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, os.devnull)
-        # Without VNNI, x86's quick int8 products overflow. With it, this would halve the speed.
-        if not any(map(torch.cpu.get_capabilities().get, ("avx_vnni", "avx512_vnni"))):
-            options.add_session_config_entry("session.x64quantprecision", "1")
-        providers: list[Any] = [CPU_PROVIDER]
-        if gpu is not None and cuda_provider_installed():
-            # TF32 would move logits far enough to change verdicts.
-            settings = {"device_id": gpu, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
-            providers.insert(0, (CUDA_PROVIDER, settings))
         try:
-            self._session = onnxruntime.InferenceSession(graph, options, providers)
+            self._session = onnxruntime.InferenceSession(graph, _options(threads), _providers(gpu))
         except Exception as error:  # onnxruntime's errors share no narrower base.
-            raise ModelError(f"onnxruntime cannot load the network: {error}") from None
+            raise ModelError(f"onnxruntime cannot load the network: {error}") from error
         self._session.disable_fallback()
+
         inputs = self._session.get_inputs()
-        self._inputs = [source.name for source in inputs]
-        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._input_names = [source.name for source in inputs]
+        self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
         self.provider = str(self._session.get_providers()[0])
         self._place = ("cuda", gpu) if self.provider == CUDA_PROVIDER else ("cpu", 0)
-        self.fixed_batch = inputs[0].shape[0] if isinstance(inputs[0].shape[0], int) else None
+        batch = inputs[0].shape[0]
+        self.fixed_batch = batch if isinstance(batch, int) else None
 
-    def run_on_device(self, images: NDArray[np.uint8]) -> list[onnxruntime.OrtValue]:
-        """The outputs stay where they were computed, to be read by DLPack. The batch size must be
-        free."""
+    def run(self, *inputs: NDArray[Any]) -> Outputs:
+        """Run the graph on any number of rows, even if its batch size is fixed.
+
+        Raises:
+            ModelError: The graph fails on these inputs.
+        """
+        if self.fixed_batch is not None and self.fixed_batch != len(inputs[0]):
+            return self._run_in_parts(inputs, self.fixed_batch)
+        feed = dict(zip(self._input_names, inputs, strict=True))
+        try:
+            values = self._session.run(self.output_names, feed)
+        except Exception as error:
+            raise _failure(error) from error
+        return dict(zip(self.output_names, values, strict=True))
+
+    def run_on_device(self, images: NDArray[np.uint8]) -> dict[str, Tensor]:
+        """Run a graph whose batch size is free, and leave the outputs where they were computed.
+
+        Raises:
+            ModelError: The graph fails on these images.
+        """
+        (input_name,) = self._input_names
         binding = self._session.io_binding()
         try:
-            binding.bind_cpu_input(self._inputs[0], images)
-            for name in self._outputs:
+            binding.bind_cpu_input(input_name, images)
+            for name in self.output_names:
                 binding.bind_output(name, *self._place)
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()  # torch reads them on another stream.
         except Exception as error:
-            raise _failed(error) from None
-        return list(binding.get_outputs())
+            raise _failure(error) from error
+        tensors = map(from_dlpack, binding.get_outputs())
+        return dict(zip(self.output_names, tensors, strict=True))
 
-    def run(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
-        size, rows = self.fixed_batch, len(inputs[0])
-        if size is None or size == rows:
-            feed = dict(zip(self._inputs, inputs, strict=True))
-            try:
-                return list(self._session.run(self._outputs, feed))
-            except Exception as error:
-                raise _failed(error) from None
+    def _run_in_parts(self, inputs: tuple[NDArray[Any], ...], size: int) -> Outputs:
+        rows = len(inputs[0])
+        count = math.ceil(rows / size)
         # np.resize fills the last part by repeating rows.
-        parts = (np.resize(x, (-(-rows // size), size, *x.shape[1:])) for x in inputs)
-        results = zip(*map(self.run, *parts), strict=True)
-        return [np.concatenate([np.atleast_1d(x) for x in result])[:rows] for result in results]
+        parts = [np.resize(values, (count, size, *values.shape[1:])) for values in inputs]
+        runs = [self.run(*part) for part in zip(*parts, strict=True)]
+        return {
+            name: np.concatenate([np.atleast_1d(run[name]) for run in runs])[:rows]
+            for name in self.output_names
+        }
 
 
-def _failed(cause: Exception) -> ModelError:
+def _options(threads: int | None) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or usable_cores()
+    options.log_severity_level = _LOG_FATAL_ONLY
+    # Idle threads that spin would take the cores that decode images.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A graph can name files to take its weights from. Under this "folder" there are none.
+    options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, os.devnull)
+    # Without VNNI, x86's quick int8 products overflow. With it, this would halve the speed.
+    capabilities = torch.cpu.get_capabilities()
+    if not (capabilities.get("avx_vnni") or capabilities.get("avx512_vnni")):
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return options
+
+
+def _providers(gpu: int | None) -> list[Any]:
+    if gpu is None or not cuda_provider_installed():
+        return [CPU_PROVIDER]
+    # TF32 would move logits far enough to change verdicts.
+    settings = {"device_id": gpu, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+    return [(CUDA_PROVIDER, settings), CPU_PROVIDER]
+
+
+def _failure(cause: Exception) -> ModelError:
     return ModelError(f"onnxruntime cannot run the network: {cause}", "network_failed")

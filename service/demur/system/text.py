@@ -1,5 +1,6 @@
 """Read users' text files, and make users' text safe to write out."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from demur.errors import DataError
@@ -48,3 +49,18 @@ def spreadsheet_safe(cell: str) -> str:
     if cell.lstrip().startswith(_FORMULA_PREFIXES):
         return f"'{cell}"
     return cell
+
+
+def percent(share: float | None) -> str:
+    """Write a share as a percentage, and an unknown one as a dash."""
+    return "–" if share is None else f"{share:.2%}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Lay out rows for a terminal, with the first column to the left and the rest to the right."""
+    first_width, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for first, *others in rows:
+        cells = [first.ljust(first_width), *map(str.rjust, others, widths)]
+        lines.append(printable("  ".join(cells).rstrip()))
+    return "\n".join(lines)

@@ -4,13 +4,54 @@ Tensors are [B, C, P], for C outputs at each of P places, and an unknown error i
 """
 
 import math
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from demur.uncertainty.variances import NOISE_LEVELS, PredictiveMoments, interpolate_at_noise
+
+RESIDUAL_LEVELS = (0.0, *NOISE_LEVELS)
+"""The input noise at which the errors' variance is fitted."""
 _FITTING_STEPS = 200
 _MIN_CONSTANT_TERM = 0.02
 """As a share of the mean squared error. A few lucky images must not make any answer certain."""
+
+
+@dataclass(frozen=True)
+class ErrorVariance:
+    """The variance of an answer's error, as a weighted sum of the `variance_terms`."""
+
+    weights: Tensor  # [residual levels, terms, C]
+
+    def calibrated(self, moments: PredictiveMoments, noise_std: float = 0) -> Tensor:
+        """Return the whole variance."""
+        weights = interpolate_at_noise(self.weights, noise_std, RESIDUAL_LEVELS)
+        return weighted_variance(weights, variance_terms(moments))
+
+    def residual(self, moments: PredictiveMoments, noise_std: float = 0) -> Tensor:
+        """Return the part of it that the network's own variance does not explain."""
+        no_variance = torch.zeros_like(moments.mean)
+        return self.calibrated(PredictiveMoments(moments.mean, no_variance, no_variance), noise_std)
+
+
+@dataclass(frozen=True)
+class ConformalIntervals:
+    """Intervals of so many standard deviations as held the calibration images' errors."""
+
+    variance: ErrorVariance
+    scores: Tensor  # [calibration images, C], as `sorted_scores` gives them
+
+    @classmethod
+    def calibrate(cls, variance: ErrorVariance, errors: Tensor, moments: PredictiveMoments) -> Self:
+        """Set the intervals on images that had no part in fitting `variance`."""
+        return cls(variance, sorted_scores(errors, variance.calibrated(moments)))
+
+    def half_widths(self, calibrated_variance: Tensor, coverage: float) -> Tensor:
+        """Return how far each interval reaches to either side of its answer."""
+        deviations = self.scores[conformal_rank(coverage, len(self.scores))]
+        return deviations[:, None] * calibrated_variance.sqrt()
 
 
 def gaussian_nll(errors: Tensor, variance: Tensor) -> Tensor:
@@ -20,21 +61,22 @@ def gaussian_nll(errors: Tensor, variance: Tensor) -> Tensor:
     return (log_normaliser + squared_scores).nanmean((0, 2)) / 2
 
 
-def variance_terms(total: Tensor, mean: Tensor) -> Tensor:
+def variance_terms(moments: PredictiveMoments) -> Tensor:
     """Return the terms, [3, B, C, P], of which an error's variance is a weighted sum.
 
     They are a constant, the network's total variance, and the square of its answer, since errors
     often grow with the answer.
     """
-    return torch.stack([torch.ones_like(total), total, mean.square()])
+    total = moments.total
+    return torch.stack([torch.ones_like(total), total, moments.mean.square()])
 
 
-def weighted(weights: Tensor, terms: Tensor) -> Tensor:
+def weighted_variance(weights: Tensor, terms: Tensor) -> Tensor:
     """Return the sum of `terms` [terms, B, C, P] under `weights` [terms, C]."""
     return (weights[:, None, :, None] * terms).sum(0)
 
 
-def fit_weights(errors: Tensor, terms: Tensor, given: Tensor | float = 0) -> Tensor:
+def fit_variance_weights(errors: Tensor, terms: Tensor, given: Tensor | float = 0) -> Tensor:
     """Return the weights, [terms, C], under which the errors are likeliest.
 
     Args:
@@ -52,7 +94,7 @@ def fit_weights(errors: Tensor, terms: Tensor, given: Tensor | float = 0) -> Ten
     mean_terms = terms.mean((1, 3)).clamp(min=1e-30)
     weights = mean_squared_error / mean_terms / len(terms)
     for _ in range(_FITTING_STEPS):
-        variance = given + weighted(weights, terms)
+        variance = given + weighted_variance(weights, terms)
         shares = terms / variance * is_known
         # The gradient is the difference of these two. Multiplying by the root of their ratio
         # follows it, and turns no weight negative.

@@ -17,7 +17,7 @@ RISK = 0.05
 
 _STRICT_THRESHOLDS = 1 - np.outer([1e-5, 1e-4, 1e-3, 1e-2], [1, 1.5, 2, 3, 5, 7]).ravel()
 _LENIENT_THRESHOLDS = np.arange(18, -1, -1) / 20  # From 0.9 down to 0.
-GRID = np.concatenate([_STRICT_THRESHOLDS, _LENIENT_THRESHOLDS]).round(7)
+THRESHOLD_GRID = np.concatenate([_STRICT_THRESHOLDS, _LENIENT_THRESHOLDS]).round(7)
 """The confidence thresholds on offer, from strict to lenient, fixed before any image is seen."""
 
 Floats = NDArray[np.float64]
@@ -77,7 +77,7 @@ class Counts:
 def safe_for_error(
     rate: float, confidence: Floats, wrong: Mask, planning: Floats, also_stricter: bool = False
 ) -> Mask:
-    """Return the thresholds of `GRID` at which at most `rate` of the accepted answers are wrong.
+    """Return the grid's thresholds at which at most `rate` of the accepted answers are wrong.
 
     Thresholds are tested in a fixed order until one fails, which spends the risk only once. The
     strictest accept too few images to pass, so the order starts where a pass is likeliest, and
@@ -106,7 +106,7 @@ def safe_for_error(
         candidates = slice(strictest, start + 1)
         raise Counts(errors[candidates], accepted[candidates]).refusal(rate, risk)
 
-    safe = np.zeros(len(GRID), bool)
+    safe = np.zeros(len(THRESHOLD_GRID), bool)
     safe[start:] = np.logical_and.accumulate(passed[start:])
     if also_stricter:
         safe[start::-1] = np.logical_and.accumulate(passed[start::-1])
@@ -135,7 +135,7 @@ def safe_for_flags(rate: float, confidence: Floats, unfamiliar: Mask) -> Mask:
 
 def _count_accepted(confidence: Floats, weights: Floats | Mask | float = 1.0) -> Floats:
     """Return the summed weights of the images that each threshold of the grid accepts."""
-    is_accepted = confidence >= GRID[:, None]
+    is_accepted = confidence >= THRESHOLD_GRID[:, None]
     return np.asarray((is_accepted * weights).sum(1), np.float64)
 
 
@@ -152,7 +152,7 @@ def _likeliest_to_pass(planning: Floats, images: int) -> int:
 
 def _safe_for_monotone_count(rate: float, events: Floats, trials: int) -> Mask:
     """Test a count that moves only one way along the grid, so that its tests form one sequence."""
-    counts = Counts(events, np.full(len(GRID), float(trials)))
+    counts = Counts(events, np.full(len(THRESHOLD_GRID), float(trials)))
     safe = counts.within(rate)
     if not safe.any():
         raise counts.refusal(rate)

@@ -19,7 +19,7 @@ _SLOPE_PRIOR_WEIGHT = 1.0
 _MAX_SLOPE = 3
 
 
-class Spread(NamedTuple):
+class PredictiveMoments(NamedTuple):
     """The mean of a network's outputs, and the two parts of their variance. Each is [B, C, P]."""
 
     mean: Tensor
@@ -29,7 +29,7 @@ class Spread(NamedTuple):
     """The variance between dropout passes."""
 
     @classmethod
-    def of(cls, means: Tensor, variances: Tensor | None) -> Self:
+    def from_passes(cls, means: Tensor, variances: Tensor | None) -> Self:
         """Summarise T dropout passes.
 
         Args:
@@ -47,9 +47,14 @@ class Spread(NamedTuple):
         """The sum of the data variance and the model variance."""
         return self.data + self.model
 
+    @property
+    def variances(self) -> dict[str, Tensor]:
+        """The two parts and their sum, under the names that answers give them."""
+        return {"data": self.data, "model": self.model, "total": self.total}
+
 
 @dataclass(frozen=True)
-class Correction:
+class ADFCorrection:
     """A power law that takes ADF's variance to the true one, at each of the `NOISE_LEVELS`.
 
     ADF drops the correlations between activations, which training makes strong. With u its
@@ -82,10 +87,10 @@ class Correction:
         residuals = log_sampled - slopes.view(-1, 1, 1) * log_predicted
         return cls(slopes, offsets=residuals.mean(2))
 
-    def apply(self, spread: Spread, noise_std: float) -> Spread:
+    def apply(self, spread: PredictiveMoments, noise_std: float) -> PredictiveMoments:
         """Return `spread` with its data variance corrected, for input noise of `noise_std`."""
-        slope = at_noise(self.slopes, noise_std)
-        offsets = at_noise(self.offsets, noise_std)
+        slope = interpolate_at_noise(self.slopes, noise_std)
+        offsets = interpolate_at_noise(self.offsets, noise_std)
         noise_variance = noise_std**2
         over_noise = spread.data / max(noise_variance, _TINY)
         log_predicted = over_noise.clamp(min=_TINY).log()
@@ -93,7 +98,9 @@ class Correction:
         return spread._replace(data=log_corrected.exp() * noise_variance)
 
 
-def at_noise(table: Tensor, noise_std: float, levels: tuple[float, ...] = NOISE_LEVELS) -> Tensor:
+def interpolate_at_noise(
+    table: Tensor, noise_std: float, levels: tuple[float, ...] = NOISE_LEVELS
+) -> Tensor:
     """Interpolate a table that has a row for each noise level. Beyond its ends it is constant."""
     position = float(np.interp(noise_std, levels, range(len(levels))))
     lower = int(position)

@@ -4,14 +4,16 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from demur.classifier import activations
 from scipy.special import softmax
 
-from demur.classifier import activations
 from demur.datasets.example import Example
 from demur.errors import ModelError
+from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.regression import regression_network
-from demur.export.backbone.splitting import prepare_network, split_network
-from demur.export.sources.opening import Source, open_model
+from demur.export.backbone.splitting import split_network
+from demur.export.sources.opening import open_model
+from demur.export.sources.source import Source
 from demur.runtime.session import Session
 from tests.networks import graph
 

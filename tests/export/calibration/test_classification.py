@@ -6,7 +6,7 @@ import pytest
 
 import demur
 from demur.errors import DataError, DemurError
-from demur.summary import promises
+from demur.tasks.description import promises
 
 
 @pytest.fixture

@@ -35,12 +35,12 @@ def test_doubtful_labels_are_classes_only_when_named(tmp_path, labels, cause):
     with pytest.raises(DataError, match=f"{cause}.*--labels"):
         new_classes(sets, None)
     classes = new_classes(sets, labels)
-    assert [labels[n] for n in classes.numbers(sets.data)] == [e.label for e in sets.data]
+    assert [labels[n] for n in classes.indices_of(sets.data)] == [e.label for e in sets.data]
 
 
 def test_a_class_that_is_named_like_a_missing_value_is_learnt(tmp_path):
     sets = sets_labelled(tmp_path, "EU", "NA")
-    assert set(new_classes(sets, ["EU", "NA"]).numbers(sets.data)) == {0, 1}
+    assert set(new_classes(sets, ["EU", "NA"]).indices_of(sets.data)) == {0, 1}
 
 
 def nested_sets(folder, tops, inner):

@@ -13,7 +13,7 @@ from demur.errors import ModelError
 from demur.export.backbone.splitting import split_network
 from demur.export.checks.classes import trained_classes
 from demur.export.fitting.splits import Sets
-from demur.export.sources.opening import Source
+from demur.export.sources.source import Source
 from tests import networks
 from tests.files import write_folder
 

@@ -5,7 +5,7 @@ import torch
 
 import demur
 from demur.errors import DemurError, ModelError
-from demur.export.backbone.splitting import HEAD_INPUT
+from demur.export.backbone.feature_graph import HEAD_INPUT
 from demur.export.fitting.dropout import NoiseSampler, best_rate, with_settings
 from demur.predictor import Predictor
 from demur.runtime.mc_dropout import dropout_masks

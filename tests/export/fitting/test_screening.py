@@ -9,7 +9,7 @@ from PIL import Image
 import demur
 from demur.datasets.example import Example
 from demur.errors import DataError
-from demur.images.augmentation import as_jpeg, toned
+from demur.images.augmentation import adjust_levels, as_jpeg
 
 
 def dead_frames(count, seed=0):
@@ -26,7 +26,7 @@ def exposures(examples, gains):
         replace(
             example,
             name=f"{example.name} at {gain}",
-            source=np.asarray(as_jpeg(toned(Image.fromarray(example.source), gain), 90)),
+            source=np.asarray(as_jpeg(adjust_levels(Image.fromarray(example.source), gain), 90)),
         )
         for example in examples
         for gain in gains

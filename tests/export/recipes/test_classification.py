@@ -226,8 +226,8 @@ def test_a_new_head_needs_classes(mlp_onnx, mnist, tmp_path):
 
 
 def test_data_may_cover_only_some_classes(mlp_onnx, mnist, tmp_path):
-    some = [example for example in mnist[1000:2000] if example.label in "37"]
-    bundle = demur.export_bundle(mlp_onnx, some, tmp_path / "bundle", unseen=True)
+    chosen = [example for example in mnist[1000:2000] if example.label in "37"]
+    bundle = demur.export_bundle(mlp_onnx, chosen, tmp_path / "bundle", unseen=True)
     assert bundle.manifest.labels == list("0123456789")
     assert bundle.manifest.calibration.accuracy > 0.8
 

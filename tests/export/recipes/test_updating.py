@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from demur.classifier import activations
 
 import demur
 from demur.bundle.serialisation import covariance_kinds, from_arrays
-from demur.classifier import activations
 from demur.datasets.sets import open_set
 from demur.errors import DataError
-from demur.export.pipeline import export_bundle
+from demur.export.commands import export_bundle
 from demur.runtime.features import FeatureExtractor
 from demur.runtime.session import Session
 from demur.uncertainty.laplace.covariance import with_bias

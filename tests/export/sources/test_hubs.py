@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from demur.classifier import activations
 from PIL import Image
 
 import demur
-from demur.classifier import activations
 from demur.datasets.example import Example
 from demur.datasets.folders import image_files
 from demur.errors import ModelError

@@ -117,7 +117,7 @@ class Converted:
         signature = "(float[N, 4, 6, 7] x) => (float[] y)"
         model = networks.graph(f"{signature} {{ {nodes} }}", 20, **WEIGHTS)
         extra = Nodes("test")
-        moments = conversion.with_moments(
+        moments = conversion.adf_addition(
             model, addition(extra.made, [], [extra.add("Identity", "y")]), IMAGE
         )
         self._original = Session(model.SerializeToString())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.datasets.folders import image_files
 from demur.datasets.sets import open_set
 from demur.schema import Options

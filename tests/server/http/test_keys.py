@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.cli import main
 from tests.serving import Server, wait_until
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from tests.files import encoded, png_claiming
 from tests.serving import Server, head, reply, wait_until
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 
 FILES = [(artifacts_folder() / f"samples/{name}.png").read_bytes() for name in ("seven", "boot")]
 TEXTS = [base64.b64encode(file).decode() for file in FILES]

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from demur.bundle.store import artifacts_folder, read_bundle, write_bundle
+from demur.bundle.locations import artifacts_folder
+from demur.bundle.store import read_bundle, write_bundle
 from tests.serving import Server, under_load, wait_until
 
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from tests.serving import Server, head, wait_until
 
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()

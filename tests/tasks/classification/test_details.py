@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from demur.details import prediction_set
 
 import demur
 from demur.datasets.example import Example
-from demur.details import prediction_set
 from demur.errors import DemurError
 
 

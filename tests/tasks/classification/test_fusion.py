@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 import torch
+from demur.classifier import activations
+from demur.fusion import _Seen
 from PIL import Image
 
 import demur
-from demur.bundle.store import artifacts_folder
-from demur.classifier import activations
+from demur.bundle.locations import artifacts_folder
 from demur.errors import DemurError
-from demur.fusion import _Seen
 from demur.uncertainty.laplace.covariance import with_bias
-from demur.uncertainty.laplace.fusion import as_covariance, pooled
+from demur.uncertainty.laplace.fusion import as_covariance, pool_gaussians
 
 SEVEN, AMBIGUOUS, BOOT = (
     artifacts_folder() / f"samples/{name}.png" for name in ("seven", "ambiguous", "boot")
@@ -48,7 +48,7 @@ def test_the_covariance_holds_the_terms_between_views(digits, mnist):
 
 def test_classifiers_are_pooled_as_independent():
     mean, std, root = torch.randn(1, 3), torch.rand(1, 3), torch.randn(1, 3, 3)
-    found, joint = pooled([(mean, std), (-mean, root)])
+    found, joint = pool_gaussians([(mean, std), (-mean, root)])
     assert not found.any()
     assert torch.allclose(
         as_covariance(joint), (std.diag_embed() ** 2 + root @ root.mT) / 4, atol=1e-5

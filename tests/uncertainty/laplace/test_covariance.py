@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from demur.uncertainty.activations import Activations
 from torch.testing import assert_close
 
 import demur
-from demur.uncertainty.activations import Activations
 from demur.uncertainty.laplace.covariance import COVARIANCES, KroneckerCovariance, with_bias
 from demur.uncertainty.laplace.posterior import InnerCovariance, Posterior, statistics
 

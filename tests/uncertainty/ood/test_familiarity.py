@@ -5,15 +5,15 @@ import pytest
 from PIL import Image
 
 import demur
-from demur.images.augmentation import as_jpeg, toned
+from demur.images.augmentation import adjust_levels, as_jpeg
 
 HARMLESS = [
     partial(as_jpeg, quality=75),
-    partial(toned, gain=1.1),
-    partial(toned, gain=0.9),
-    partial(toned, gain=0.9, black=25.5),
-    partial(toned, black=25.5),
-    partial(toned, black=-25.5),
+    partial(adjust_levels, gain=1.1),
+    partial(adjust_levels, gain=0.9),
+    partial(adjust_levels, gain=0.9, black=25.5),
+    partial(adjust_levels, black=25.5),
+    partial(adjust_levels, black=-25.5),
 ]
 
 

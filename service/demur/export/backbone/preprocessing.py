@@ -1,7 +1,7 @@
 """Work out what a network must be fed, from the options, its own declaration and the images."""
 
 import logging
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch import nn
 from demur.datasets.example import Example
 from demur.errors import DataError, DemurError, ModelError
 from demur.export.sources.conversion import convert_module, convert_program
-from demur.export.sources.opening import Source
+from demur.export.sources.source import Source
 from demur.graph.inputs import network_input
-from demur.images.preprocessing import Preprocessing, frames_of
+from demur.images.preprocessing import Preprocessing
+from demur.images.sources import frames_of
 
-PREPROCESSING_OPTIONS = frozenset({"size", *(field.name for field in fields(Preprocessing))})
 _GEOMETRY = frozenset({"fit", "resize", "resize_box", "padding"})
 _TRIAL_IMAGES = 5
 

@@ -1,133 +1,157 @@
-"""Turn the rates that a user asks for into thresholds, or say why the images cannot show them."""
+"""Turn the rates that a user asks for into a threshold, or say why the images cannot show them."""
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
-from demur.bundle.manifest import DEFAULT_FALSE_ALARM_RATE, PAPER_THRESHOLD, Guarantees
-from demur.datasets.labels import FOREIGN, Classes, some
+from demur.bundle.classification import PAPER_THRESHOLD
+from demur.bundle.manifest import Guarantees
+from demur.datasets.labels import FOREIGN, Classes
 from demur.errors import DataError, DemurError
 from demur.evaluation.scoring import Scored
+from demur.export.config import SharedOptions
 from demur.export.fitting.splits import Supply
-from demur.uncertainty import risk_control as thresholds
-from demur.uncertainty.risk_control import GRID, Floats, TooFewImagesError
+from demur.system.spelling import option
+from demur.uncertainty import risk_control
+from demur.uncertainty.decision import Floats, Mask
+from demur.uncertainty.risk_control import THRESHOLD_GRID, TooFewImagesError
+
+_FAMILIARITY_RATE = "false_alarm_rate"
 
 log = logging.getLogger("demur")
 
 
-def parse_targets(given: dict[str, Any], earlier: Guarantees | None = None) -> Guarantees:
-    """Earlier targets are kept for a threshold that `given` leaves alone."""
-    if misplaced := given.keys() & {"target", "coverage"}:
-        raise DemurError(f"--{min(misplaced)} is for --task regression.")
-    if unknown := given.keys() - Guarantees.model_fields.keys():
-        raise DemurError(f"There is no option {some(unknown)}.")
-    if earlier:
-        kept = {"false_alarm_rate"} if given.keys() - {"false_alarm_rate"} else None
-        given = earlier.model_dump(include=kept) | given
+def parse_guarantees(options: SharedOptions, earlier: Guarantees | None = None) -> Guarantees:
+    """Return the rates to promise. Earlier ones are kept for a threshold that is left alone.
+
+    Raises:
+        DemurError: A rate is no share, or two contradict each other.
+    """
+    given = {
+        name: value for name, value in options.given().items() if name in Guarantees.model_fields
+    }
+    sets_gamma = bool(given.keys() - {_FAMILIARITY_RATE})
+    kept = {}
+    if earlier is not None:
+        kept = earlier.model_dump(include={_FAMILIARITY_RATE} if sets_gamma else None)
     try:
-        targets = Guarantees.model_validate(given)
+        guarantees = Guarantees.model_validate(kept | given)
     except ValidationError as error:
         fault = error.errors()[0]
-        option = str(fault["loc"][0]).replace("_", "-")
+        name = option(str(fault["loc"][0]))
         raise DemurError(
-            f"--{option} is a share between 0 and 1, such as 0.01 or 1%, not {fault['input']}."
-        ) from None
-    if targets.gamma is not None and targets.choose_gamma:
-        raise DemurError("--gamma fixes the threshold that the --max options choose: give one.")
-    if earlier and earlier.choose_gamma and kept:
-        dropped = earlier.model_dump(
-            exclude_defaults=True, exclude=kept | set(targets.model_fields_set)
+            f"{name} is a share between 0 and 1, such as 0.01 or 1%, not {fault['input']}."
+        ) from error
+    if guarantees.gamma is not None and guarantees.chooses_gamma:
+        raise DemurError(
+            f"{option('gamma')} fixes the threshold that {option('max_error')}, "
+            f"{option('max_miss')} and {option('max_flagged')} choose: give one."
         )
+
+    if earlier is not None and earlier.chooses_gamma and sets_gamma:
+        dropped = earlier.model_dump(exclude_defaults=True, exclude={_FAMILIARITY_RATE, *given})
         if dropped:
             log.warning("The new bundle no longer promises %s.", dropped)
-    return targets
+    return guarantees
 
 
-def check_targets(targets: Guarantees, classes: Classes) -> None:
+def check_named_classes(guarantees: Guarantees, classes: Classes) -> None:
+    """Raise DataError if a rate is promised for a class that there is not."""
     try:
-        classes.indices(set(targets.max_miss))
-    except DataError:
+        classes.indices(set(guarantees.max_miss))
+    except DataError as error:
         raise DataError(
-            f"--max-miss names {some(targets.max_miss)}, but the classes are {some(classes.names)}."
-        ) from None
-
-
-def familiarity_threshold(requested: float | None, independent: int, supplied: int) -> float:
-    """A p-value is at least 1 / (n + 1), so a rate below that would never flag anything."""
-    rate, least = requested or DEFAULT_FALSE_ALARM_RATE, 1 / (independent + 1)
-    if rate >= least:
-        return rate
-    needed = math.ceil(1 / rate - 1e-9) - 1
-    shortfall = (
-        f"A false-alarm rate of {rate * 100:g}% takes {needed:,} independent images to set the "
-        f"threshold, and there are {independent:,}. {_supply(supplied, needed / independent)}"
-    )
-    if requested:
-        raise DataError(shortfall)
-    log.warning("%s Until then it is %.1f%%.", shortfall, least * 100)
-    return least
+            f"{option('max_miss')} names {quote_some(guarantees.max_miss)}, but the classes are "
+            f"{quote_some(classes.names)}."
+        ) from error
 
 
 def confidence_threshold(
-    targets: Guarantees, scored: Scored, planning: Floats, classes: Classes, supply: Supply
+    guarantees: Guarantees, scored: Scored, planning: Floats, classes: Classes, supply: Supply
 ) -> float:
-    """The most lenient that bounds the errors or, with only a budget, the strictest within it."""
-    if not targets.choose_gamma:
-        return PAPER_THRESHOLD if targets.gamma is None else targets.gamma
-    confidence, wrong = scored.pmf.max(1), scored.wrong
-    supplied = supply.images
-    if targets.bound_errors and (supply.blank_rows or not scored.all_labelled or not planning.size):
+    """Return the most lenient threshold that bounds the errors, or the strictest within a budget.
+
+    Args:
+        guarantees: What must hold.
+        scored: The answers on unseen, independent images.
+        planning: Other images' confidences, which say what thresholds are worth testing.
+        classes: What the labels name.
+        supply: Where the images came from.
+
+    Raises:
+        DataError: These images cannot show the rates.
+    """
+    if not guarantees.chooses_gamma:
+        return PAPER_THRESHOLD if guarantees.gamma is None else guarantees.gamma
+    some_unlabelled = supply.blank_rows > 0 or not scored.all_labelled or planning.size == 0
+    if guarantees.bounds_errors and some_unlabelled:
         raise DataError(
-            "The bundle's error rates (--max-error, --max-miss) need a label on every calibration "
-            "image, since hard images are the ones that go unlabelled. Label them all, with "
-            f"{FOREIGN} for those of no class, or give up those rates by fixing the threshold "
-            "with --gamma."
+            f"The bundle's error rates ({option('max_error')}, {option('max_miss')}) need a label "
+            "on every calibration image, since hard images are the ones that go unlabelled. Label "
+            f"them all, with {FOREIGN} for those of no class, or give up those rates by fixing the "
+            f"threshold with {option('gamma')}."
         )
-    safe = np.ones(len(GRID), bool)
-    if rate := targets.max_error:
-        rows = ~scored.unfamiliar
-        with _explaining(f"--max-error {rate:g}", supplied):
-            safe &= thresholds.safe_for_error(
-                rate, confidence[rows], wrong[rows], planning, bool(targets.max_miss)
+    safe = _safe_thresholds(guarantees, scored, planning, classes, supply)
+    most_lenient = float(THRESHOLD_GRID[safe][-1])
+    budget = guarantees.max_flagged
+    if budget is None:
+        return most_lenient
+
+    asked = option("max_flagged", budget)
+    with _explaining(asked, supply):
+        affordable = risk_control.safe_for_flags(budget, scored.confidence, scored.unfamiliar)
+    strictest = float(THRESHOLD_GRID[affordable][0])
+    if most_lenient > strictest:
+        raise DataError(
+            f"Meeting the error rates flags {scored.at(most_lenient).flagged.mean():.1%} of "
+            f"the images, which cannot be shown to be within {asked}."
+        )
+    return most_lenient if guarantees.bounds_errors else strictest
+
+
+def _safe_thresholds(
+    guarantees: Guarantees, scored: Scored, planning: Floats, classes: Classes, supply: Supply
+) -> Mask:
+    """Return which thresholds of the grid are shown to keep every rate of errors."""
+    safe = np.ones(len(THRESHOLD_GRID), bool)
+    if guarantees.max_error is not None:
+        familiar = scored.rows(~scored.unfamiliar)
+        with _explaining(option("max_error", guarantees.max_error), supply):
+            safe &= risk_control.safe_for_error(
+                guarantees.max_error,
+                familiar.confidence,
+                familiar.wrong,
+                planning,
+                bool(guarantees.max_miss),
             )
-    for name, rate in targets.max_miss.items():
-        rows = scored.labels == classes.indices(set(targets.max_miss))[name]
-        if not rows.any():
-            raise DataError(f"--max-miss {name}={rate:g} needs calibration images of that class.")
-        with _explaining(f"--max-miss {name}={rate:g}", supplied):
-            safe &= thresholds.safe_for_misses(rate, confidence[rows], wrong[rows])
+    indices = classes.indices(set(guarantees.max_miss))
+    for name, rate in guarantees.max_miss.items():
+        asked = option("max_miss", {name: rate})
+        members = scored.rows(scored.labels == indices[name])
+        if len(members) == 0:
+            raise DataError(f"{asked} needs calibration images of that class.")
+        with _explaining(asked, supply):
+            safe &= risk_control.safe_for_misses(rate, members.confidence, members.wrong)
     if not safe.any():
-        raise DataError("No threshold can be shown to meet both --max-error and --max-miss.")
-    lenient = float(GRID[safe][-1])
-    if not (rate := targets.max_flagged):
-        return lenient
-    with _explaining(f"--max-flagged {rate:g}", supplied):
-        affordable = GRID[thresholds.safe_for_flags(rate, confidence, scored.unfamiliar)]
-    if lenient > affordable[0]:
         raise DataError(
-            f"Meeting the error rates flags {scored.at(lenient).flagged.mean():.1%} of "
-            f"the images, which cannot be shown to be within --max-flagged {rate:g}."
+            f"No threshold can be shown to meet both {option('max_error')} and "
+            f"{option('max_miss')}."
         )
-    return lenient if targets.bound_errors else float(affordable[0])
+    return safe
 
 
 @contextmanager
-def _explaining(option: str, supplied: int) -> Iterator[None]:
+def _explaining(asked: str, supply: Supply) -> Iterator[None]:
+    """Say of a rate that cannot be shown whether more images would help."""
     try:
         yield
     except TooFewImagesError as shortfall:
         raise DataError(
-            f"There are too few calibration images to show {option} with 95% confidence. "
-            + _supply(supplied, shortfall.factor)
-        ) from None
+            f"There are too few calibration images to show {asked} with 95% confidence. "
+            + supply.advice(shortfall.factor)
+        ) from shortfall
     except DataError as cause:
-        raise DataError(f"More images are unlikely to show {option}: {cause}.") from None
-
-
-def _supply(supplied: int, factor: float) -> str:
-    return f"It would take about {math.ceil(supplied * factor):,} in place of {supplied:,}."
+        raise DataError(f"More images are unlikely to show {asked}: {cause}.") from cause

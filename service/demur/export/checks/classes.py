@@ -4,7 +4,7 @@ import logging
 import re
 
 from demur.datasets.example import Example
-from demur.datasets.labels import FOREIGN, Classes, possible_names, some, usual_spellings
+from demur.datasets.labels import FOREIGN, Classes, possible_names, quote_some, usual_spellings
 from demur.errors import DataError
 from demur.export.backbone.splitting import SplitNetwork
 from demur.export.checks.diagnosis import Trial
@@ -43,7 +43,7 @@ def trained_classes(
     geometry = extractor.stated.isdisjoint({"fit", "resize"})
     labelled = any(example.label not in (None, FOREIGN) for example in sets.data)
     enough = max(
-        _FEWEST_TO_COMPARE_ON, _BATCHES_TO_COMPARE_ON * batch_size(extractor.preprocessing)
+        _FEWEST_TO_COMPARE_ON, _BATCHES_TO_COMPARE_ON * batch_size(extractor.backbone.preprocessing)
     )
     count = enough if scaling or geometry else _TRIAL_IMAGES
     trial = Trial(extractor, sets.data if labelled else sets.unseen, count)
@@ -62,7 +62,7 @@ def new_classes(sets: Sets, names: list[str] | None) -> Classes:
     if len(classes.names) < 2:
         raise DataError("--new-head needs labelled images of at least two classes.")
     classes.indices(set(_labels(sets)))
-    if missing := set(range(len(classes.names))) - set(classes.numbers(sets.data)):
+    if missing := set(range(len(classes.names))) - set(classes.indices_of(sets.data)):
         name = classes.names[min(missing)]
         raise DataError(f"--new-head has too few images of {name!r} to learn it.")
     return classes
@@ -91,7 +91,7 @@ def _new_names(sets: Sets) -> list[str]:
     letters = [name for name in names if name.swapcase() in names - {name}]
     if letters:
         raise DataError(
-            f"The labels {some(letters)} differ only in case, and may be one class or two. List "
+            f"The labels {quote_some(letters)} differ only in case, and may be one class or two. List "
             "the classes that you mean, one a line, in a file given with --labels."
         )
     return possible_names(names, len(names))[0]
@@ -104,8 +104,8 @@ def _one_spelling_each(sets: Sets) -> set[str]:
         log.warning(
             "The labels %s are taken as spellings of %s. To keep them apart, list the classes in "
             "a file given with --labels.",
-            some(respelt),
-            some({usual[label] for label in respelt}),
+            quote_some(respelt),
+            quote_some({usual[label] for label in respelt}),
         )
     return set(usual.values())
 

@@ -17,8 +17,9 @@ from demur.datasets.labels import FOREIGN, UNLABELLED, Classes
 from demur.errors import DemurError, ModelError
 from demur.evaluation.metrics import Floats, sign_test
 from demur.export.backbone.splitting import SplitNetwork
-from demur.graph.inputs import with_scaling
-from demur.images.preprocessing import Pixels, Preprocessing
+from demur.graph.inputs import set_scaling
+from demur.images.preprocessing import Preprocessing
+from demur.images.sources import Pixels
 from demur.images.streaming import batch_size, decoded_batches
 from demur.runtime.session import Session
 
@@ -59,9 +60,9 @@ class Trial:
             return turns[example.label]
 
         drawn = sorted((e for e in shuffled if e.label not in (None, FOREIGN)), key=turn)[:count]
-        pixels = self._decoded(drawn, extractor.preprocessing)
+        pixels = self._decoded(drawn, extractor.backbone.preprocessing)
         self._examples = [e for e, image in zip(drawn, pixels, strict=True) if image is not None]
-        self._default = extractor.preprocessing
+        self._default = extractor.backbone.preprocessing
         self._known: dict[Preprocessing, dict[int, Floats]] = defaultdict(dict)
 
     def __len__(self) -> int:
@@ -69,12 +70,12 @@ class Trial:
 
     def likeliest(self, candidates: list[Classes]) -> Classes:
         predicted = self._logits(self._default).argmax(1)
-        return max(candidates, key=lambda one: np.sum(one.numbers(self._examples) == predicted))
+        return max(candidates, key=lambda one: np.sum(one.indices_of(self._examples) == predicted))
 
     def check_preprocessing(self, classes: Classes, scaling: bool, geometry: bool) -> None:
         """Stop if one of the usual ways clearly beats the default, in the respects asked for."""
         best = default = self._default
-        labels = classes.numbers(self._examples)
+        labels = classes.indices_of(self._examples)
         usual = _FOR_ANY + (_FOR_GREY if default.colour == "grey" else _FOR_COLOUR)
         scalings = [_UNSCALED | {"colour": default.colour} | way for way in usual if scaling]
         margin = round(max(default.height, default.width) / 0.875)
@@ -97,7 +98,7 @@ class Trial:
 
     def check_accuracy(self, classes: Classes) -> None:
         predicted = self._logits(self._default).argmax(1)
-        check_answers(predicted, classes.numbers(self._examples), classes)
+        check_answers(predicted, classes.indices_of(self._examples), classes)
 
     def _winner(
         self, current: Preprocessing, rivals: list[Preprocessing], labels: Rows
@@ -124,13 +125,16 @@ class Trial:
         return np.array([known[row] for row in wanted])
 
     def _run(self, images: Pixels, preprocessing: Preprocessing) -> Floats:
-        model = with_scaling(onnx.load_from_string(self._extractor.graph), *preprocessing.affine)
+        model = set_scaling(
+            onnx.load_from_string(self._extractor.backbone.graph), *preprocessing.affine
+        )
         runner, weights = Session(model.SerializeToString()), self._extractor.weights[0]
         if preprocessing.colour != self._default.colour:
             images = images[..., ::-1].copy()
         batches = np.array_split(images, -(-len(images) // batch_size(preprocessing)))
-        layers = np.concatenate([runner.run(batch)[1] for batch in batches])
-        features = np.nan_to_num(layers[:, -self._extractor.width :]).astype(np.float64)
+        layout = self._extractor.backbone.layout
+        features = np.concatenate([layout.read(runner.run(batch)).features for batch in batches])
+        features = np.nan_to_num(features).astype(np.float64)
         return np.asarray(features @ weights[:, :-1].T + weights[:, -1])
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Decide which images fit a bundle and which, never seen by the network, calibrate it."""
 
 import logging
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.datasets.example import Example
+from demur.datasets.joining import Data
 from demur.datasets.labels import FOREIGN, UNLABELLED, Classes, class_counts
-from demur.datasets.layouts import validation_beside
-from demur.datasets.sets import Data
+from demur.datasets.layouts import find_validation_set
 from demur.errors import DataError
 from demur.runtime.features import FeatureExtractor, FeatureSet
-from demur.runtime.screening import IMAGES_AT_ONCE, Geometry, repeats, screen
+from demur.runtime.screening import IMAGES_AT_ONCE, repeats, screen
 
 _HELD_OUT_SHARE = 0.5
 _TUNING_SHARE = 0.3
@@ -55,6 +56,12 @@ class Supply:
     blank_rows: int
     strays: frozenset[Example]
 
+    def advice(self, factor: float) -> str:
+        """Say how large the set must be for this many times the calibration images."""
+        return (
+            f"It would take about {math.ceil(self.images * factor):,} in place of {self.images:,}."
+        )
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -69,18 +76,16 @@ class Splits:
     """With its strays, since the served images will have theirs."""
     supply: Supply
 
-    def fitting(self, observer: FeatureExtractor) -> Iterator[FeatureSet]:
+    def fitting(self, extractor: FeatureExtractor) -> Iterator[FeatureSet]:
         yield from self.sample.chunks()
         if self.unsampled:
-            yield from observer.stream(self.unsampled, "Fitting")
+            yield from extractor.stream(self.unsampled, "Fitting")
 
 
 def open_sets(
     data: Data, calibration: Data | None, unseen: bool, read: Callable[[Data], list[Example]]
 ) -> Sets:
-    if calibration is not None and unseen:
-        raise DataError("Give either --calibration or --unseen, not both.")
-    data, calibration = validation_beside(data, calibration)
+    data, calibration = find_validation_set(data, calibration)
     examples = read(data)
     if calibration is not None:
         sets = Sets(examples, read(calibration))
@@ -113,7 +118,7 @@ def familiar_rows(examples: list[Example], classes: Classes | None) -> tuple[lis
         filled = [example.target is not None for example in rows]
     else:
         log.info("%s", class_counts(examples))
-        filled = (classes.numbers(rows) != UNLABELLED).tolist()
+        filled = (classes.indices_of(rows) != UNLABELLED).tolist()
     if all(filled) or not any(filled):
         return rows, 0
     blank_rows = filled.count(False)
@@ -125,14 +130,14 @@ def familiar_rows(examples: list[Example], classes: Classes | None) -> tuple[lis
     return [row for row, kept in zip(rows, filled, strict=True) if kept], blank_rows
 
 
-def make_splits(
-    sets: Sets, classes: Classes | None, observer: FeatureExtractor, geometry: Geometry
-) -> Splits:
+def make_splits(sets: Sets, classes: Classes | None, extractor: FeatureExtractor) -> Splits:
     """Run the network on as many images as can be compared, screen them, and deal them out."""
     data, blank_rows = familiar_rows(sets.data, classes)
     most = IMAGES_AT_ONCE if sets.calibration is None else _SAMPLE_IMAGES
     sampled, unsampled = _split(data, most / len(data)) if len(data) > most else (data, [])
-    screened = screen(FeatureSet.joined(observer.stream(sampled, "Reading")), geometry)
+    screened = screen(
+        FeatureSet.joined(extractor.stream(sampled, "Reading")), extractor.preprocessing
+    )
     sample = screened.images
     strays = screened.strays
     found_groups = np.array([new.group is not None for new in sample.examples])
@@ -146,17 +151,19 @@ def make_splits(
         leaked = np.zeros(len(held_out), bool)
     else:
         calibration, blank_rows = familiar_rows(sets.calibration, classes)
-        screened = screen(FeatureSet.joined(observer.stream(calibration, "Calibrating")), geometry)
+        screened = screen(
+            FeatureSet.joined(extractor.stream(calibration, "Calibrating")), extractor.preprocessing
+        )
         held_out = screened.images
         strays |= screened.strays
-        leaked = repeats(held_out, sample, geometry)
+        leaked = repeats(held_out, sample, extractor.preprocessing)
 
     # The user's own groups are believed.
     if not all(example.group for example in sets.unseen):
         if repetitive or leaked.mean() > _REPETITIVE:
             for start in range(0, len(unsampled), _SAMPLE_IMAGES):
-                part = observer.stream(unsampled[start : start + _SAMPLE_IMAGES], "Comparing")
-                leaked |= repeats(held_out, FeatureSet.joined(part), geometry)
+                part = extractor.stream(unsampled[start : start + _SAMPLE_IMAGES], "Comparing")
+                leaked |= repeats(held_out, FeatureSet.joined(part), extractor.preprocessing)
         held_out = _without_leaked(held_out, leaked)
 
     tunes = rows_among(held_out, tuning_and_threshold_sets(held_out.examples)[0])
@@ -169,6 +176,15 @@ def make_splits(
         thresholds=held_out.rows(~tunes),
         supply=Supply(len(sets.unseen), blank_rows, strays),
     )
+
+
+def read_for_calibration(
+    examples: list[Example], classes: Classes | None, extractor: FeatureExtractor
+) -> tuple[FeatureSet, Supply]:
+    """Run the network on the familiar images of a set, and screen them."""
+    familiar, blank_rows = familiar_rows(examples, classes)
+    screened = screen(extractor.extract(familiar, "Calibrating"), extractor.preprocessing)
+    return screened.images, Supply(len(examples), blank_rows, screened.strays)
 
 
 def rows_among(images: FeatureSet, examples: Sequence[Example] | frozenset[Example]) -> np.ndarray:

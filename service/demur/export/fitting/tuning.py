@@ -1,69 +1,71 @@
 """Tune the default method's probabilities on unseen images."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
-from demur.bundle.manifest import Sampling
-from demur.bundle.store import Bundle
-from demur.classifier import Classifier, activations
-from demur.datasets.labels import UNLABELLED
-from demur.datasets.ledger import marks
+from demur.bundle.classification import Sampling
+from demur.datasets.labels import UNLABELLED, Classes
+from demur.runtime.devices import to_device
 from demur.runtime.features import FeatureSet
-from demur.schema import Options
-from demur.uncertainty.laplace.predictive import MOST_CLASSES_SAMPLED, standard_noise
-from demur.uncertainty.laplace.tempering import fit_temperature, fit_tempering, restrained
-from demur.uncertainty.risk_control import Floats
+from demur.tasks.classification.head import LaplaceHead
+from demur.uncertainty.decision import Floats
+from demur.uncertainty.laplace.posterior import Posterior
+from demur.uncertainty.laplace.predictive import MAX_CLASSES_SAMPLED, standard_noise
+from demur.uncertainty.laplace.tempering import fit_temperature, fit_tempering, untuned_tempering
 
 _SAMPLES = 64
 _MAX_VALUES = 2**24
 
 
 @dataclass(frozen=True)
-class Tuned:
-    draft: Bundle
+class Tempered:
+    """The settings that make probabilities mean what they say."""
+
+    sampling: Sampling
     softmax_temperature: float
-    confidences: Floats
-    """Of the tuning images. They plan the tests that other images will take."""
+    """That of the baseline, which has no covariance."""
 
 
-def tune(draft: Bundle, tuning: FeatureSet, device: torch.device) -> Tuned:
-    """Without labels, earlier settings stay; a new bundle gets a modest spread and no more."""
-    manifest, earlier = draft.manifest, draft.manifest.calibration
-    arrays = draft.arrays | {"used.tuning": np.union1d(draft.arrays["used.tuning"], marks(tuning))}
-    tuning = tuning.rows(np.argsort(tuning.digests))  # As good as shuffled.
-    labels, classes = manifest.classes.numbers(tuning.examples), len(manifest.labels)
-    if labelled := bool(np.any(labels != UNLABELLED)):
-        tuning, labels = tuning.rows(labels != UNLABELLED), labels[labels != UNLABELLED]
-    elif earlier:
-        return as_tuned(replace(draft, arrays=arrays), tuning, device)
+def fit_sampling(
+    posterior: Posterior, tuning: FeatureSet, classes: Classes, device: torch.device
+) -> Tempered:
+    """Fit the settings to unseen images. Without labels they give a modest spread and no more."""
+    tuning = tuning.shuffled()
+    labelled = classes.indices_of(tuning.examples) != UNLABELLED
+    if labelled.any():
+        tuning = tuning.rows(labelled)
+    posterior = to_device(posterior, device)
+    tuning = tuning.rows(slice(_images_that_fit(posterior, tuning, device)))
 
-    posterior = Classifier(manifest, arrays, device).posterior
-    first = posterior.project(activations(tuning.rows([0]).outputs, posterior.weights[0]))[0]
-    values_an_image = first.numel() + 4 * classes + min(classes, MOST_CLASSES_SAMPLED) * _SAMPLES
-    rows = slice(_MAX_VALUES // values_an_image)
-    images = activations(tuning.rows(rows).outputs, posterior.weights[0])
-    root = partial(posterior.logit_root, posterior.project(images))
-    if labelled:
-        truth = torch.from_numpy(labels[rows]).to(device)
-        noise = standard_noise(classes, _SAMPLES, seed=0).to(device)
-        tempering = fit_tempering(images.logits, root, truth, noise)
-        temperature = fit_temperature(images.logits, truth)
-    else:
-        tempering, temperature = restrained(root(1.0)), 1.0
-    manifest = manifest.model_copy(update={"sampling": Sampling(**asdict(tempering))})
-    tuned = as_tuned(replace(draft, manifest=manifest, arrays=arrays), tuning, device)
-    return replace(tuned, softmax_temperature=temperature)
+    output = tuning.output.to(device)
+    root_for_prior = partial(posterior.logit_root, posterior.project(output))
+    if not labelled.any():
+        untuned = untuned_tempering(root_for_prior(1.0))
+        return Tempered(Sampling(**asdict(untuned)), softmax_temperature=1.0)
+
+    logits = posterior.logits(output.features)
+    labels = torch.from_numpy(classes.indices_of(tuning.examples)).to(device)
+    noise = standard_noise(len(classes.names), _SAMPLES, seed=0).to(device)
+    tempering = fit_tempering(logits, root_for_prior, labels, noise)
+    return Tempered(Sampling(**asdict(tempering)), fit_temperature(logits, labels))
 
 
-def as_tuned(draft: Bundle, tuning: FeatureSet, device: torch.device) -> Tuned:
-    """Leave the settings as they are."""
-    classifier, earlier = (
-        Classifier(draft.manifest, draft.arrays, device),
-        draft.manifest.calibration,
-    )
-    confidences = [classifier.judge(part.outputs, Options()).pmf.max(1) for part in tuning.chunks()]
-    temperature = earlier.softmax_temperature if earlier else 1.0
-    return Tuned(draft, temperature, np.concatenate([np.empty(0), *confidences]))
+@torch.inference_mode()
+def confidences(head: LaplaceHead, images: FeatureSet) -> Floats:
+    """Return how sure a head is of each image."""
+    parts = [np.empty(0)]
+    for chunk in images.chunks():
+        pmf = head.pmf(chunk.output.to(head.device))
+        parts.append(pmf.amax(1).cpu().numpy())
+    return np.concatenate(parts)
+
+
+def _images_that_fit(posterior: Posterior, tuning: FeatureSet, device: torch.device) -> int:
+    """Return how many images the fit can hold in memory with its gradients."""
+    classes = len(posterior.weights[0])
+    projected = posterior.project(tuning.output.rows(slice(1)).to(device))
+    samples = min(classes, MAX_CLASSES_SAMPLED) * _SAMPLES
+    return _MAX_VALUES // (projected.last.numel() + 4 * classes + samples)

@@ -1,98 +1,152 @@
-"""From a regression network and its images to a bundle."""
+"""Make a regression's bundle: fit, tune, calibrate and write."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from demur.bundle.manifest import Fitting, Manifest, Regression, Sampling, Strays
-from demur.bundle.serialisation import to_arrays
-from demur.bundle.store import Arrays, Bundle, Location
-from demur.datasets.ledger import marks
-from demur.export.backbone.dropout_graphs import DropoutConfig, DropoutGraphs
-from demur.export.backbone.regression import OUTPUT, regression_network
-from demur.export.backbone.splitting import prepare_network
-from demur.export.calibration.classification import without_fitted
-from demur.export.calibration.intervals import (
-    features_observer,
-    fit_rate,
-    parse_rates,
-    require_targets,
-    with_intervals,
+from demur.bundle.contents import RegressionBundle
+from demur.bundle.manifest import Fitting
+from demur.bundle.regression import DEFAULT_COVERAGE
+from demur.bundle.store import write_bundle
+from demur.datasets.ledger import DataLedger, Role
+from demur.datasets.regression_targets import open_regression_set
+from demur.errors import BundleError, DataError, DemurError
+from demur.evaluation.report import regression_report
+from demur.export.backbone.dropout_graphs import DropoutConfig, add_dropout
+from demur.export.backbone.preparation import prepare_network
+from demur.export.backbone.regression import RegressionNetwork, features_alone, regression_network
+from demur.export.calibration.guarantees import parse_guarantees
+from demur.export.calibration.regression import calibrate_regressor, require_targets
+from demur.export.config import CalibrateConfig, ExportConfig, SharedOptions, UpdateConfig
+from demur.export.fitting.dropout import with_correction
+from demur.export.fitting.errors import ErrorMeter, fit_rate
+from demur.export.fitting.familiarity import fit_ood_score
+from demur.export.fitting.regressor import FittedRegressor
+from demur.export.fitting.splits import (
+    make_splits,
+    open_sets,
+    read_for_calibration,
+    rows_among,
+    tuning_and_threshold_sets,
 )
-from demur.export.fitting.curvature import fit_novelty
-from demur.export.fitting.dropout import fit_correction
-from demur.export.fitting.splits import Sets, make_splits
-from demur.export.sources.opening import Source
-from demur.images.preprocessing import frames_of
-from demur.regressor import clustered
+from demur.export.sources.opening import open_model
+from demur.images.sources import frames_of
+from demur.runtime.backbone import OUTPUT
+from demur.runtime.features import FeatureSet
+from demur.system.spelling import option
+from demur.tasks.regression.network import DropoutNetwork
 from demur.uncertainty.laplace.covariance import KroneckerCovariance, with_bias
 from demur.uncertainty.optimisation import fit_clusters
 
+OWN_OPTIONS = frozenset({"target", "coverage"})
 
-def export_regression(
-    source: Source,
-    sets: Sets,
-    out: Location,
-    preprocessing: dict[str, Any],
-    wanted: DropoutConfig,
-    options: dict[str, Any],
-    device: torch.device,
-) -> Bundle:
-    """`options` may hold `target`, `coverage` and `false_alarm_rate`."""
-    columns = np.atleast_1d(options.pop("target", [])).tolist()
-    targets, coverage = parse_rates(options)
-    frames = {"frames": len(frames_of(sets.data[0].source))}
-    whole = regression_network(
-        prepare_network(source, sets.data, preprocessing | frames, passes=True)
+
+def export(config: ExportConfig, device: torch.device) -> RegressionBundle:
+    """Make a bundle from a network and its images."""
+    guarantees = parse_guarantees(config)
+    coverage = _coverage(config, DEFAULT_COVERAGE)
+    read = partial(open_regression_set, columns=config.columns, selection=config.selection)
+    sets = open_sets(config.data, config.calibration, config.unseen, read)
+
+    options = config.preprocessing | {"frames": len(frames_of(sets.data[0].source))}
+    source = open_model(config.model, config.weights)
+    network = regression_network(prepare_network(source, sets.data, options, passes=True))
+    require_targets(sets.unseen, network.shape)
+    preprocessing = network.backbone.preprocessing
+    wanted = DropoutConfig(config.adf or not config.dropout, config.dropout_layers, centred=True)
+    dropout = add_dropout(network.backbone, OUTPUT, wanted, device)
+
+    extractor = features_alone(network.backbone).extractor(device)
+    splits = make_splits(sets, None, extractor)
+    last_layer, images, ledger = _fit_last_layer(network, splits.fitting(extractor))
+    tuning = ledger.drop_leaked(splits.tuning, Role.FITTING)
+    clusters = fit_clusters(splits.sample.output.features)
+    no_energy = torch.zeros_like(clusters[:1])
+    ood_score = fit_ood_score(splits.sample, tuning, extractor, clusters, no_energy)
+
+    meter = ErrorMeter(DropoutNetwork(dropout), preprocessing, network.shape)
+    rate = fit_rate(meter, tuning) if config.dropout_rate is None else config.dropout_rate
+    fitted = FittedRegressor(
+        network=network,
+        columns=config.columns,
+        dropout=with_correction(meter.at_rate(rate).network.dropout, tuning, preprocessing, None),
+        last_layer=last_layer,
+        fitting=Fitting(images=images),
+        ood_score=ood_score,
+        fitting_strays=splits.fitting_strays,
+        ledger=ledger,
     )
-    extractor = whole.extractor
-    require_targets(sets.unseen, whole.shape)
-    additions = DropoutGraphs.build(extractor, OUTPUT, wanted)
-    observer = features_observer(extractor.graph, extractor.preprocessing, device)
+    bundle = calibrate_regressor(
+        fitted, tuning, splits.thresholds, guarantees, coverage, splits.supply, device
+    )
+    return write_bundle(config.out, bundle, regression_report)
 
-    splits = make_splits(sets, None, observer, extractor.geometry)
-    used, count = [], 0
-    moments = torch.zeros(extractor.width + 1, extractor.width + 1, dtype=torch.float64)
-    for chunk in splits.fitting(observer):
-        features = with_bias(_features(chunk.outputs[1], extractor.width).double())
+
+def calibrate(
+    old: RegressionBundle, config: CalibrateConfig, device: torch.device
+) -> RegressionBundle:
+    """Give a bundle new residual variances, intervals and familiarity. Its dropout stays."""
+    manifest = old.manifest
+    columns = config.columns or manifest.regression.columns or manifest.labels
+    if sorted(columns) == sorted(manifest.labels) and columns != manifest.labels:
+        raise DataError(
+            f"The network's outputs are {manifest.labels}, in that order: "
+            f"leave out {option('target')}."
+        )
+    examples = open_regression_set(config.data, columns, config.selection)
+    guarantees = parse_guarantees(config, manifest.targets)
+    coverage = _coverage(config, manifest.regression.coverage)
+    require_targets(examples, manifest.regression.shape)
+
+    fitted = FittedRegressor.of(old)
+    extractor = features_alone(fitted.network.backbone).extractor(device)
+    images, supply = read_for_calibration(examples, None, extractor)
+    unseen = fitted.ledger.drop_leaked(images, Role.FITTING)
+    # Images that tuned the bundle before can never set intervals, so they tune it again.
+    tunes = fitted.ledger.overlaps(unseen, Role.TUNING)
+    drawn, _ = tuning_and_threshold_sets(unseen.examples)
+    if tunes.sum() < len(drawn) / 2:
+        tunes |= rows_among(unseen, drawn)
+    tuning = unseen.rows(tunes & ~rows_among(unseen, supply.strays))
+    bundle = calibrate_regressor(
+        fitted, tuning, unseen.rows(~tunes), guarantees, coverage, supply, device
+    )
+    return write_bundle(config.out, replace(bundle, origin=old.origin), regression_report)
+
+
+def update(old: RegressionBundle, config: UpdateConfig, device: torch.device) -> RegressionBundle:
+    """Refuse, since a regression's intervals do not rest on a covariance."""
+    raise BundleError("Only a classifier can be updated: export this again, with all the images.")
+
+
+def _coverage(options: SharedOptions, default: float) -> float:
+    if options.coverage is None:
+        return default
+    if not 0 < options.coverage < 1:
+        raise DemurError(
+            f"{option('coverage')} is a share between 0 and 1, such as 0.9, not {options.coverage}."
+        )
+    return options.coverage
+
+
+def _fit_last_layer(
+    network: RegressionNetwork, chunks: Iterable[FeatureSet]
+) -> tuple[KroneckerCovariance | None, int, DataLedger]:
+    """Return the covariance of a linear last layer, and the count and ledger of the images."""
+    inputs = network.backbone.layout.feature_width + 1
+    moments = torch.zeros(inputs, inputs, dtype=torch.float64)
+    fitted = []
+    for chunk in chunks:
+        features = with_bias(chunk.output.features.double())
         moments += features.T @ features
-        used.append(marks(chunk))
-        count += len(chunk)
-    arrays: Arrays = {
-        "used.fitting": np.unique(np.concatenate(used)),
-        "used.tuning": np.empty(0, np.uint32),
-    }
-    sample = splits.sample
-    tuning = without_fitted(splits.tuning, arrays["used.fitting"])
-    clusters = fit_clusters(_features(sample.outputs[1], extractor.width)).to(device)
-    view = partial(clustered, clusters=clusters)
-    novelty = fit_novelty(sample, tuning, observer, view, extractor.hidden_widths)
-    arrays |= to_arrays("clusters", clusters) | to_arrays("novelty", novelty)
-    if prior := whole.prior_precision:  # Each output's precision is set with the residual variance.
-        unit = moments[-1, -1].expand(whole.shape[0])
-        arrays |= to_arrays("kronecker", KroneckerCovariance.from_statistics((moments, unit)))
+        fitted.append(chunk.identities)
+    images = moments[-1, -1]
+    ledger = DataLedger().record(Role.FITTING, *fitted)
 
-    manifest = Manifest(
-        task="regression",
-        labels=columns if len(columns) == whole.shape[0] else [*map(str, range(whole.shape[0]))],
-        input=extractor.preprocessing,
-        fitting=Fitting(covariance="kronecker", images=count, layers=1 if prior else 0),
-        sampling=Sampling(prior_precision=prior or 1),
-        regression=Regression(shape=whole.shape, columns=columns),
-        strays=Strays(fitting=splits.fitting_strays),
-    )
-    draft = additions.added_to(Bundle("", manifest, extractor.graph, arrays))
-    draft = fit_rate(draft, tuning, wanted.dropout_rate, device)
-    if wanted.adf:
-        correction = fit_correction(draft, tuning, OUTPUT, None, device)
-        draft = replace(draft, arrays=draft.arrays | correction)
-    held_out = without_fitted(splits.thresholds, arrays["used.fitting"])
-    return with_intervals(draft, tuning, held_out, targets, coverage, splits.supply, device, out)
-
-
-def _features(layers: np.ndarray, width: int) -> Tensor:
-    return torch.from_numpy(layers[:, -width:])
+    covariance = None
+    if network.prior_precision is not None:
+        unit_precisions = images.expand(network.shape[0])
+        covariance = KroneckerCovariance.from_statistics((moments, unit_precisions))
+    return covariance, int(images), ledger

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from demur.errors import ModelError
 from demur.export.sources.source import Source
-from demur.graph.versions import OLDEST_THAT_RUNS, at_least
+from demur.graph.versions import OLDEST_THAT_RUNS, with_opset_at_least
 
 _NAME_KEYS = ("names", "labels", "classes", "class_names", "id2label")
 _SIZE_KEYS = ("imgsz", "image_size", "size")
@@ -34,7 +34,7 @@ def open_onnx(path: Path) -> Source:
         raise ModelError(f"{path} is not a readable ONNX file: {error}") from error
     if network.functions:  # They would hide their layers.
         network = onnx.inliner.inline_local_functions(network)
-    network = at_least(network, OLDEST_THAT_RUNS)
+    network = with_opset_at_least(network, OLDEST_THAT_RUNS)
 
     metadata = {entry.key: _parse_literal(entry.value) for entry in network.metadata_props}
     preprocessing = _standard_preprocessing(network) | _exporters_preprocessing(metadata)

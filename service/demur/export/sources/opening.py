@@ -19,8 +19,6 @@ from demur.export.sources.torchvision_models import open_torchvision
 from demur.export.sources.transformers_models import open_transformers
 from demur.system.spelling import option
 
-__all__ = ["Model", "Source", "open_model"]
-
 _HUBS = {"timm": open_timm, "torchvision": open_torchvision, "hf": open_transformers}
 
 Model = str | PathLike[str] | nn.Module

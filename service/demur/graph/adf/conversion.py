@@ -12,15 +12,14 @@ from demur.graph.editing import Nodes, addition, copied, cut, probe, shapes_of, 
 from demur.graph.operators import STANDARD_DOMAINS
 from demur.graph.symbols import Symbol
 from demur.graph.wiring import producers_of
+from demur.runtime.mc_dropout import MEAN, VARIANCE
 
 NOISE = "demur/noise"
-MEAN = "demur/mean"
-VARIANCE = "demur/variance"
 
 RULES = linear.RULES | maxima.RULES | moving.RULES | normalising.RULES
 
 
-def with_moments(model: ModelProto, extra: ModelProto, *inputs: NDArray[Any]) -> ModelProto:
+def adf_addition(model: ModelProto, extra: ModelProto, *inputs: NDArray[Any]) -> ModelProto:
     """Return an addition to `model` that gives `MEAN` and `VARIANCE` in place of `extra`'s output.
 
     It takes the inputs of `extra` and then `NOISE`, the variance of the noise in each image.

@@ -154,8 +154,7 @@ def _run_node(step: Step, images: NDArray[np.float32]) -> NDArray[np.float32]:
     source = helper.make_tensor_value_info("images", TensorProto.FLOAT, images.shape)
     graph = helper.make_graph(nodes.made, "weights", [source], [ValueInfoProto(name=output)])
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
-    (responses,) = Session(model.SerializeToString()).run(images)
-    return responses
+    return Session(model.SerializeToString()).run(images)[output]
 
 
 RULES: dict[str, Rule] = {

@@ -9,7 +9,7 @@ from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse
 from starlette.staticfiles import StaticFiles
 
 from demur import __version__
-from demur.bundle.store import artifacts_folder
+from demur.bundle.locations import artifacts_folder
 from demur.errors import DemurError
 from demur.server.http import openapi
 from demur.server.http.keys import DOCS_ASSETS_PATH

@@ -6,7 +6,7 @@ import io
 from multipart import parse_options_header
 
 from demur.errors import DemurError, TooLargeError
-from demur.images.decoding import Encoded, format_of
+from demur.images.decoding import EncodedImage, format_of
 from demur.server.http.body import BodyReader
 from demur.server.http.json import INLINE_JSON_BYTES, check_json_size, is_json, read_data_urls
 from demur.server.http.multipart import FILE_FIELD, MultipartForm
@@ -103,7 +103,7 @@ class _UploadParser:
 
 def _check_pixel_count(start_of_file: bytes) -> None:
     try:
-        Encoded(start_of_file)
+        EncodedImage(start_of_file)
     except TooLargeError:
         raise
     except DemurError:

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from demur import __version__
 from demur.errors import DemurError, NotFoundError
-from demur.images.preprocessing import wrong_frame_count
+from demur.images.preprocessing import frame_count_error
 from demur.schema import Answer, ModelId, Options
 from demur.server.http import tensors
 from demur.server.http.body import BodyReader
@@ -65,7 +65,7 @@ class V2Endpoints:
             options = inference.options()
             manifest = served_model.predictor.manifest
             if inference.frames != manifest.input.frames:
-                raise wrong_frame_count(manifest.input.frames, inference.frames)
+                raise frame_count_error(manifest.input.frames, inference.frames)
             fields = tensors.outputs_of(manifest, options)
             wanted = inference.wanted_outputs(fields)
             results = await served_model.predict(

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from demur.images.data_urls import as_file
-from demur.images.decoding import Encoded
+from demur.images.decoding import EncodedImage
 from demur.images.preprocessing import Preprocessing
 from demur.images.sources import Pixels
 from demur.server.inference.budget import Budget
@@ -78,14 +78,14 @@ def _lower_priority() -> None:
 
 
 def _decode(upload: bytes, preprocessing: Preprocessing) -> Pixels:
-    image = Encoded(as_file(upload))
+    image = EncodedImage(as_file(upload))
     return preprocessing.frame(image)
 
 
 def _decode_within(
     max_pixels: int, upload: bytes, preprocessing: Preprocessing
 ) -> Pixels | LargeImage:
-    image = Encoded(as_file(upload))
+    image = EncodedImage(as_file(upload))
     if image.pixels > max_pixels:
         # The image itself is dropped, since even an open header can hold much memory.
         return LargeImage(image.memory)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily
 
-from demur.bundle.store import bundle_name, find_bundles, read_bundle, read_report
+from demur.bundle.locations import bundle_name, find_bundles
+from demur.bundle.store import read_bundle, read_report
 from demur.errors import DemurError, NotFoundError
 from demur.predictor import Predictor
 from demur.review.sampling import ReviewSampler

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demur.errors import DemurError, OverloadedError, TooLargeError, UnprocessableError
-from demur.images.preprocessing import stacked, wrong_frame_count
+from demur.images.preprocessing import frame_count_error, stack_frames
 from demur.images.sources import Pixels
 from demur.offers import check_options
 from demur.predictor import Predictor
@@ -175,7 +175,7 @@ class ServedModel:
             raise
         except DemurError as error:
             return error.detached()
-        return _Job(stacked(frames), started, perf_counter())
+        return _Job(stack_frames(frames), started, perf_counter())
 
     def _report_depth(self) -> None:
         self._queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)
@@ -191,7 +191,7 @@ def _group_frames(uploads: list[bytes], predictor: Predictor, single: bool) -> l
             f"This route takes one file, not {count}: use …/predict/batch.", "several_files"
         )
     if count % frames != 0 or (single and count != frames):
-        raise wrong_frame_count(frames, count)
+        raise frame_count_error(frames, count)
     most = max(1, _MAX_VALUES // manifest.output_size) if manifest.regression else None
     if most is not None and count // frames > most:
         raise TooLargeError(

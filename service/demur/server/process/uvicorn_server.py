@@ -23,7 +23,7 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
-from demur.errors import DemurError, HeadTooLargeError
+from demur.errors import DemurError, HeadersTooLargeError
 from demur.schema import failure
 from demur.server.process.channel import HEARTBEAT
 from demur.server.settings import CLOSING_SECONDS, FINISH_SECONDS
@@ -155,7 +155,7 @@ class Connection(HttpToolsProtocol):
             self._head_bytes = 0
         if self._head_bytes > MAX_HEAD_BYTES:
             message = f"The request's URL and headers are over {MAX_HEAD_BYTES // 1024} KiB."
-            self._refuse(HeadTooLargeError(message, "headers_too_large"))
+            self._refuse(HeadersTooLargeError(message, "headers_too_large"))
 
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():

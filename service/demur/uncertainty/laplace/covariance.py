@@ -11,11 +11,12 @@ Throughout, `features` are φ, [B, D], and `probabilities` are p, [B, M].
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
+CovarianceForm = Literal["blocks", "kronecker", "full"]
 Statistics = tuple[Tensor, ...]
 
 _KRONECKER_RANK = 256
@@ -174,8 +175,13 @@ class FullCovariance:
 
 
 Covariance = BlockCovariance | KroneckerCovariance | FullCovariance
-COVARIANCES: dict[str, type[Covariance]] = {
+COVARIANCES: dict[CovarianceForm, type[Covariance]] = {
     "blocks": BlockCovariance,
     "kronecker": KroneckerCovariance,
     "full": FullCovariance,
 }
+
+
+def form_of(covariance: Covariance) -> CovarianceForm:
+    """Return the name of a covariance's form."""
+    return next(form for form, kind in COVARIANCES.items() if isinstance(covariance, kind))

@@ -15,7 +15,7 @@ def as_covariance(root: Tensor) -> Tensor:
     return root @ root.mT
 
 
-def pooled(gaussians: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def pool_gaussians(gaussians: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """Return the mean of several classifiers' logits, and a root of that mean's covariance.
 
     Their weights are independent, but they see the same pixels, so their evidence is not added up.

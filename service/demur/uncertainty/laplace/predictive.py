@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MOST_CLASSES_SAMPLED = 64
+MAX_CLASSES_SAMPLED = 64
 _LEADING_CLASSES = 32
 """How many classes are sampled for each image where there are more than that."""
 _SAMPLES_IN_CACHE = 2**18
@@ -62,11 +62,11 @@ def mean_softmax(mean: Tensor, root: Tensor, noise: Tensor) -> Tensor:
     This is eq. 15 with Gumbel measurement noise in eq. 10, which turns each vote into a softmax.
     """
     classes, samples = noise.shape
-    if classes > MOST_CLASSES_SAMPLED and root.dim() == 2:
+    if classes > MAX_CLASSES_SAMPLED and root.dim() == 2:
         estimate = _sample_leading_classes
     else:
         estimate = _sample_all_classes
-    draws_per_image = min(classes, MOST_CLASSES_SAMPLED) * samples
+    draws_per_image = min(classes, MAX_CLASSES_SAMPLED) * samples
     pmf = _in_chunks(estimate, mean, root, noise, draws_per_image)
     return pmf.clamp(min=torch.finfo(pmf.dtype).tiny)
 

@@ -73,7 +73,7 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     return tempering.temperature
 
 
-def restrained(root: Tensor) -> Tempering:
+def untuned_tempering(root: Tensor) -> Tempering:
     """Return the settings to use where there are no labels to fit them to.
 
     A prior precision of 1 can make answers far too unsure, so a large spread is scaled down.

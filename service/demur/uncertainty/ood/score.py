@@ -13,15 +13,13 @@ only the deep layers. A distance far out in any one tap counts whatever the othe
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Protocol, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from demur.uncertainty.activations import Activations
+from demur.uncertainty.laplace.posterior import linear
 from demur.uncertainty.ood.gaussians import ClassGaussians
 from demur.uncertainty.ood.strays import contrast
 
@@ -36,10 +34,27 @@ _FAR_OUT_IN_PIXELS, _FAR_OUT_IN_LAYERS, _FURTHER_IF_UNSKILLED = 2.25, 4.75, 5.0
 BLANK_SCORE = 1000.0
 
 
+class Activations(Protocol):
+    """What the score reads of B images."""
+
+    @property
+    def thumbnail(self) -> Tensor: ...
+
+    @property
+    def taps(self) -> Tensor: ...
+
+    @property
+    def tap_widths(self) -> tuple[int, ...]: ...
+
+    @property
+    def features(self) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class OODScore:
     gaussians: ClassGaussians
     stored: Tensor  # [D − 1, N]: unit feature vectors
+    energy_head: Tensor  # [M, D]
     least_contrast: Tensor  # []
     # For the 2T + 2 signals: T distances, T ratios, neighbours, energy.
     mean: Tensor
@@ -53,23 +68,25 @@ class OODScore:
         seen: Activations,
         altered: tuple[Activations, Activations],
         unseen: Activations,
-        hidden_widths: list[int],
+        head: Tensor,
+        energy_head: Tensor,
     ) -> Self:
         """`altered` is some images before and after a harmless change. No labels are needed."""
         values, (originals, copies) = _tap_values(seen), altered
         shifts = _tap_values(copies) - _tap_values(originals)
         # Of many classes only the commonest are kept, and the others' images join the likeliest.
-        present, counts = torch.unique(seen.logits.argmax(1), return_counts=True)
+        seen_logits = linear(seen.features, head)
+        present, counts = torch.unique(seen_logits.argmax(1), return_counts=True)
         present = present[counts.argsort(descending=True, stable=True)[:_MOST_CLASSES]]
-        classes = seen.logits[:, present].argmax(1)
-        widths = [2 * seen.thumbnail[0].numel(), *hidden_widths, seen.features.shape[1]]
+        classes = seen_logits[:, present].argmax(1)
+        widths = [2 * seen.thumbnail[0].numel(), *seen.tap_widths]
         gaussians = ClassGaussians.fit(values, classes, shifts, widths)
 
         room = min(_STORED_IMAGES, _STORED_VALUES // widths[-1])
         some_copies = copies.features[: min(room, len(values)) // 4]
         stored = torch.cat([some_copies, seen.features[: room - len(some_copies)]])
         nearest = gaussians.squared_distances(_tap_values(unseen)).argmin(2)
-        agreement = (nearest == unseen.logits[:, present].argmax(1)).float().mean(1)
+        agreement = (nearest == linear(unseen.features, head)[:, present].argmax(1)).float().mean(1)
         skill = (agreement - 1 / len(present)).clamp(min=1e-3)
         skill = skill / skill.max()
         shares = normalize(skill**_SKILL_POWER, p=1, dim=0)
@@ -79,6 +96,7 @@ class OODScore:
         unscaled = cls(
             gaussians,
             stored=normalize(stored).T.contiguous().half(),
+            energy_head=energy_head,
             least_contrast=contrast(seen.thumbnail).quantile(0.005) / 2,
             mean=torch.zeros_like(weights),
             std=torch.ones_like(weights),
@@ -88,12 +106,7 @@ class OODScore:
         signals = unscaled._signals(unseen)
         return replace(unscaled, mean=signals.mean(1), std=signals.std(1).clamp(min=1e-3))
 
-    @property
-    def tap_widths(self) -> list[int]:
-        """Of the hidden taps and the features."""
-        return [int(width) for width in self.gaussians.widths[1:]]
-
-    def strangeness(self, images: Activations) -> Tensor:
+    def __call__(self, images: Activations) -> Tensor:
         """[B]; larger is stranger."""
         z = (self._signals(images).T - self.mean) / self.std
         excess = (z[:, : len(self.far_out)] - self.far_out).relu()
@@ -107,18 +120,8 @@ class OODScore:
         products = images.features @ self.stored.float()
         closest = products.topk(min(_NEIGHBOURS, self.stored.shape[1]), sorted=False).values
         cosine = closest.mean(1) * (images.features.square().sum(1) + 1e-24).rsqrt()
-        others = -torch.stack([cosine, images.logits.logsumexp(1)])
+        others = -torch.stack([cosine, linear(images.features, self.energy_head).logsumexp(1)])
         return torch.cat([torch.cat([nearest, nearest / distances.mean(2)]).log(), others])
-
-
-def p_values(
-    reference: NDArray[np.float64],
-    strangeness: NDArray[np.float64],
-    among_them: NDArray[np.bool_] | bool = False,
-) -> NDArray[np.float64]:
-    """Conformal: (1 + the others at least as strange) / (n + 1), for n sorted reference scores."""
-    at_least_as_strange = len(reference) - reference.searchsorted(strangeness)
-    return (at_least_as_strange + np.logical_not(among_them)) / (len(reference) + 1)
 
 
 def _tap_values(images: Activations) -> Tensor:
@@ -127,5 +130,5 @@ def _tap_values(images: Activations) -> Tensor:
     cells = cells - cells.amin(1, keepdim=True)
     cells = cells / (cells.amax(1, keepdim=True) + 1e-3)
     # Activations are skewed; their signed square roots are nearer to Gaussian.
-    values = torch.cat([cells, images.layers], 1)
+    values = torch.cat([cells, images.taps], 1)
     return torch.cat([cells, values * (values.abs() + 1e-4).rsqrt()], 1)

@@ -1,0 +1,1 @@
+"""What a bundle can be asked to do. Each task is a package that implements `protocol.Task`."""

@@ -1,0 +1,1 @@
+"""Give each image one class, and a probability for every class."""

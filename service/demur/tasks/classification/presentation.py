@@ -1,0 +1,20 @@
+"""A classifier's answers outside the predictor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class PredictionPresenter:
+    """The `Presenter` of classification."""
+
+    def recognises(self, answer: Mapping[str, Any]) -> bool:
+        return "pmf" in answer
+
+    def from_json(self, reply: dict[str, Any]) -> dict[str, Any]:
+        return reply
+
+    def cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+        cells = {"answer": answer["class"], "confidence": f"{answer['confidence']:.6g}"}
+        if "prediction_set" in answer:
+            cells["set"] = "|".join(answer["prediction_set"])
+        return cells

@@ -1,0 +1,28 @@
+"""Read an answer of any task. The client and the command line use this, so it loads no torch."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from demur.tasks.classification.presentation import PredictionPresenter
+from demur.tasks.regression.presentation import EstimatePresenter
+
+
+class Presenter(Protocol):
+    """What can be done with one task's answers without its bundle."""
+
+    def recognises(self, answer: Mapping[str, Any]) -> bool:
+        """Return whether an answer is of this task."""
+
+    def from_json(self, reply: dict[str, Any]) -> dict[str, Any]:
+        """Return a parsed reply with the types that the same answer has in process."""
+
+    def cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+        """Return `answer` in words, and `confidence` and `set` where the task has them."""
+
+
+_PRESENTERS: list[Presenter] = [PredictionPresenter(), EstimatePresenter()]
+
+
+def presenter_for(answer: Mapping[str, Any]) -> Presenter:
+    """Return the presenter of an answer's task."""
+    return next(presenter for presenter in _PRESENTERS if presenter.recognises(answer))

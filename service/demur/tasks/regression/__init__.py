@@ -1,0 +1,1 @@
+"""Give each image some numbers, with their variances and an interval."""
