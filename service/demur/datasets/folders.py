@@ -8,7 +8,7 @@ from pathlib import Path
 
 from demur.datasets.example import IMAGE_SUFFIXES, Example
 from demur.datasets.label_files import Reader, annotate_from, find_label_files, label_from
-from demur.datasets.labels import as_label, doubt_about_foreign
+from demur.datasets.labels import as_label, doubt_about_foreign, quote_some
 from demur.datasets.layouts import parse_split_name, splits_among
 from demur.datasets.masks import PHOTO_FOLDER, refuse_masks
 from demur.datasets.selection import Exclusions

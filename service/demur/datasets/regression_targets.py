@@ -12,7 +12,7 @@ from demur.datasets.arrays import NPZ_ERRORS
 from demur.datasets.cells import is_missing
 from demur.datasets.example import Example, Target
 from demur.datasets.joining import Data
-from demur.datasets.labels import FOREIGN, as_label
+from demur.datasets.labels import FOREIGN, as_label, quote_some
 from demur.datasets.selection import EVERYTHING, Selection
 from demur.datasets.sets import open_with, read_file
 from demur.datasets.tables import TABLE_SUFFIXES, Row, Table

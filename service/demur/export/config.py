@@ -9,7 +9,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 from demur.bundle.locations import Location
 from demur.datasets.joining import Data
-from demur.datasets.labels import Names
+from demur.datasets.labels import Names, quote_some
 from demur.datasets.selection import Selection
 from demur.errors import DataError, DemurError, ModelError
 from demur.export.sources.opening import Model

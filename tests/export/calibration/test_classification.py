@@ -79,12 +79,12 @@ def test_a_refusal_names_a_number_of_images_that_is_enough(calibrate, mnist):
 @pytest.mark.parametrize(
     ("targets", "cause"),
     [
-        ({"max_error": 0.002}, r"--max-error 0.002.*about [\d,]+ in place of 1,000"),
-        ({"max_miss": {"5": 0.01}}, r"--max-miss 5=0.01.*about [\d,]+ in place of 1,000"),
+        ({"max_error": 0.002}, r"max_error=0.002.*about [\d,]+ in place of 1,000"),
+        ({"max_miss": {"5": 0.01}}, r"max_miss={'5': 0.01}.*about [\d,]+ in place of 1,000"),
         ({"max_miss": {"cat": 0.1}}, "names 'cat', but the classes are '0'"),
-        ({"max_error": 0.05, "max_flagged": 0.05}, "cannot be shown to be within --max-flagged"),
+        ({"max_error": 0.05, "max_flagged": 0.05}, "cannot be shown to be within max_flagged"),
         ({"max_flagged": 0.005}, "More images are unlikely"),
-        ({"max_error": 5}, "--max-error is a share between 0 and 1"),
+        ({"max_error": 5}, "`max_error` is a share between 0 and 1"),
         ({"max_error": 0.1, "gamma": 0.5}, "give one"),
     ],
 )

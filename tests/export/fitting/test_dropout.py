@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -5,8 +7,7 @@ import torch
 
 import demur
 from demur.errors import DemurError, ModelError
-from demur.export.backbone.feature_graph import HEAD_INPUT
-from demur.export.fitting.dropout import NoiseSampler, best_rate, with_settings
+from demur.export.fitting.dropout import NoiseSampler, best_rate
 from demur.predictor import Predictor
 from demur.runtime.mc_dropout import dropout_masks
 from tests import networks
@@ -41,8 +42,8 @@ def test_the_variances_and_votes_are_those_of_the_papers(bundle, mlp, mnist):
 @pytest.mark.parametrize("name", ["mlp", "digits"])
 def test_the_data_variance_agrees_with_sampled_noise(bundle, mnist, name, noise):
     bundle, unseen = bundle if name == "mlp" else demur.read_bundle(), mnist[2000:2030]
-    weights = torch.from_numpy(bundle.arrays["weights"])
-    sampler = NoiseSampler(bundle.graph, HEAD_INPUT, weights, torch.device("cpu"), seed=1)
+    weights = bundle.state.posterior.weights[0]
+    sampler = NoiseSampler(bundle.graph, weights, torch.device("cpu"), seed=1)
     sampled = sampler.variance(np.array([e.source[..., None] for e in unseen]), noise, 60)
     corrected, published = (
         variances(Predictor(bundle), unseen, method="adf", noise_std=noise, corrected=flag)["data"]
@@ -70,7 +71,9 @@ def test_an_answer_depends_on_neither_its_batch_nor_how_the_passes_are_split(
 ):
     together = variances(Predictor(bundle), mnist[:9], **options)
     alone = variances(Predictor(bundle), mnist[7:8], **options)
-    split = variances(Predictor(with_settings(bundle, largest=2**25 // 5)), mnist[:9], **options)
+    huge = replace(bundle.manifest.dropout, largest=2**25 // 5)
+    manifest = bundle.manifest.model_copy(update={"dropout": huge})
+    split = variances(Predictor(replace(bundle, manifest=manifest)), mnist[:9], **options)
     for name, values in together.items():
         assert alone[name][0] == pytest.approx(values[7], rel=1e-3)
         assert split[name] == pytest.approx(values, rel=1e-3)

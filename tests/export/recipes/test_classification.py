@@ -99,8 +99,8 @@ def test_every_data_form_fits_the_same_covariance(form, mlp_onnx, mlp_bundle, mn
             "\n".join(f"{p.name},{e.label}" for p, e in zip(paths, training, strict=True))
         )
     bundle = demur.export_bundle(mlp_onnx, data, tmp_path / "bundle", calibration=mnist[1000:1200])
-    expected = demur.read_bundle(mlp_bundle).arrays["blocks.eigenvalues"]
-    assert bundle.arrays["blocks.eigenvalues"] == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    expected = demur.read_bundle(mlp_bundle).state.posterior.last.eigenvalues.numpy()
+    assert bundle.state.posterior.last.eigenvalues.numpy() == pytest.approx(expected, rel=1e-5, abs=1e-6)
 
 
 def test_the_same_export_has_the_same_version(mlp_onnx, mlp_bundle, mnist, tmp_path):
@@ -111,13 +111,13 @@ def test_the_same_export_has_the_same_version(mlp_onnx, mlp_bundle, mnist, tmp_p
 
 
 def test_without_unseen_images_it_stops_and_asks(mlp_onnx, mnist, tmp_path):
-    with pytest.raises(DataError, match=r"--calibration.*val/.*--unseen"):
+    with pytest.raises(DataError, match=r"`calibration`.*val/.*`unseen`"):
         demur.export_bundle(mlp_onnx, mnist[:1000], tmp_path / "bundle")
     assert not (tmp_path / "bundle").exists()
 
 
 def test_training_images_never_calibrate(mlp_onnx, mnist, tmp_path):
-    with pytest.raises(DataError, match="also in --data"):
+    with pytest.raises(DataError, match="also in `data`"):
         demur.export_bundle(mlp_onnx, mnist[:300], tmp_path / "bundle", calibration=mnist[100:300])
 
 
@@ -163,7 +163,7 @@ def test_numbered_folders_take_the_order_that_the_network_learnt(order, mlp_onnx
 
 def test_classes_that_cannot_be_matched_are_explained(mlp_onnx, mnist, tmp_path):
     pets = [replace(e, label=["cat", "dog"][row % 2]) for row, e in enumerate(mnist[:100])]
-    with pytest.raises(DataError, match=r"2 classes .* 10 outputs.*--labels"):
+    with pytest.raises(DataError, match=r"2 classes .* 10 outputs.*`labels`"):
         demur.export_bundle(mlp_onnx, pets, tmp_path / "bundle", unseen=True)
 
 

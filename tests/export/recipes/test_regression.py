@@ -98,7 +98,7 @@ def test_the_parts_of_an_estimate(folder, measured):
 def test_the_last_layer_variance_is_that_of_bayesian_linear_regression(folder, measured):
     bundle = demur.read_bundle(folder / "vector")
     *fitted, query = (np.append(features(e), 1) for e in [*measured[:500], measured[2000]])
-    curvature, prior = np.array(fitted).T @ fitted, bundle.manifest.sampling.prior_precision
+    curvature, prior = np.array(fitted).T @ fitted, bundle.manifest.regression.prior_precision
     expected = [
         query @ np.linalg.solve(curvature / std**2 + prior * np.eye(25), query) for std in (1, 10)
     ]
@@ -172,7 +172,7 @@ def test_a_wrong_request_is_explained(service, mnist, route, files, cause):
     [
         (None, {}, "every target"),
         (np.zeros(3), {}, r"3 values.*shaped \(2,\)"),
-        (np.zeros(2), {"max_error": 0.1}, "--false-alarm-rate and --coverage"),
+        (np.zeros(2), {"max_error": 0.1}, "`max_error` is for task='classification'"),
         (np.zeros(2), {"new_head": True}, "for classifiers"),
     ],
 )

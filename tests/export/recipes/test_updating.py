@@ -1,22 +1,20 @@
 import numpy as np
 import pytest
 import torch
-from demur.classifier import activations
 
 import demur
-from demur.bundle.serialisation import covariance_kinds, from_arrays
 from demur.datasets.sets import open_set
 from demur.errors import DataError
+from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.commands import export_bundle
-from demur.runtime.features import FeatureExtractor
-from demur.runtime.session import Session
+from demur.runtime.devices import CPU
 from demur.uncertainty.laplace.covariance import with_bias
 from examples.mnist import TEST_FILE, TRAINING_FILE
 
 
 def statistics(bundle):
-    kinds, cpu = covariance_kinds(bundle.manifest.fitting), torch.device("cpu")
-    parts = [from_arrays(k, name, bundle.arrays, cpu, torch.float64) for name, k in kinds.items()]
+    posterior = bundle.state.posterior
+    parts = [posterior.last, posterior.as_published().last, *posterior.inner]
     return [tensor for part in parts for tensor in part.statistics_so_far()]
 
 
@@ -44,7 +42,7 @@ def test_updating_equals_fitting_on_everything(options, mlp_onnx, mnist, tmp_pat
     assert max(map(relative_gap, statistics(updated), statistics(whole))) < 1e-6
     assert updated.manifest.fitting == whole.manifest.fitting
     assert updated.manifest.version != half.manifest.version
-    assert (updated.arrays["weights"] == half.arrays["weights"]).all()
+    assert torch.equal(updated.state.posterior.weights[0], half.state.posterior.weights[0])
     answers = demur.load(tmp_path / "new").predict_many(e.source for e in mnist[2000:2300])
     assert (
         np.mean([a["class"] == e.label for a, e in zip(answers, mnist[2000:2300], strict=True)])
@@ -59,11 +57,9 @@ def test_the_second_half_of_mnist_by_update_and_by_eq_18(large_data, mlp_onnx, t
     recursive, by_update, expected = (
         (statistics(bundle)[0] + torch.eye(33)).inverse() for bundle in (half, updated, whole)
     )
-    weights = torch.from_numpy(half.arrays["weights"])
-    for chunk in FeatureExtractor(half.manifest.input, Session(half.graph)).stream(
-        training[30_000:], ""
-    ):
-        features = with_bias(activations(chunk.outputs, weights).features.double())
+    (weights,) = half.state.posterior.weights
+    for chunk in FeatureGraph.of(half).extractor(CPU).stream(training[30_000:], ""):
+        features = with_bias(chunk.output.features.double())
         p = (features @ weights.double().T).softmax(1)
         for rows in (p * (1 - p)).sqrt()[:, :, None, None] * features[:, None, None, :]:
             recursive = demur.update_covariance(recursive, rows)  # A block for each class.
@@ -75,9 +71,9 @@ def test_added_images_never_calibrate_and_are_never_added_twice(
     mlp_bundle, mnist, tmp_path, caplog
 ):
     out, added = tmp_path / "new", mnist[2000:2500]
-    with pytest.raises(DataError, match="--calibration"):
+    with pytest.raises(DataError, match="`calibration`"):
         demur.update_bundle(mlp_bundle, added, out)
-    with pytest.raises(DataError, match="also in --data"):
+    with pytest.raises(DataError, match="also in `data`"):
         demur.update_bundle(mlp_bundle, added, out, calibration=added)
     with pytest.raises(DataError, match="count them twice"):
         demur.update_bundle(mlp_bundle, mnist[:500], out, calibration=mnist[1000:2000])

@@ -59,7 +59,7 @@ class FittedDropout:
 
 
 def draw_examples(images: FeatureSet, preprocessing: Preprocessing, batches: int) -> list[Example]:
-    """Return some batches' worth of images, as good as at random. Of larger ones there are fewer."""
+    """Return some batches' worth of images, as good as at random: the larger, the fewer."""
     count = batches * max(_FEWEST_BATCH_IMAGES, batch_size(preprocessing))
     return images.shuffled().examples[:count]
 
