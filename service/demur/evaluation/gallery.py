@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from demur.classifier import Classifier
 from demur.datasets.example import Example
 from demur.evaluation.scoring import Scored
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.schema import Options
+from demur.tasks.classification.task import Classifier
 
 _PICTURES = 8
 _CLASSES = 4
@@ -42,7 +42,7 @@ def gallery(
 ) -> dict[str, list[Picture]]:
     orders = {
         "most ambiguous": np.argsort(scored.pmf.max(1)),
-        "most unfamiliar": np.argsort(-scored.strangeness),
+        "most unfamiliar": np.argsort(-scored.ood_score),
     }
     rows = {scored.examples[row]: row for order in orders.values() for row in order[:_PICTURES]}
     observed = FeatureSet.joined(observer.stream(list(rows), "Pictures"))

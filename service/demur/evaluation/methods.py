@@ -63,7 +63,7 @@ def answers_by_method(scored: Scored, manifest: Manifest) -> dict[str, Answers]:
         return Answers(pmf, threshold, np.zeros(len(pmf), bool), metrics.doubt(pmf))
 
     return {
-        DEFAULT: Answers(scored.pmf, gamma, scored.unfamiliar, scored.strangeness),
+        DEFAULT: Answers(scored.pmf, gamma, scored.unfamiliar, scored.ood_score),
         "votes": baseline(scored.votes, PAPER_THRESHOLD),
         "softmax": baseline(softmax(logits, axis=1), gamma),
         "scaled softmax": baseline(softmax(logits / temperature, axis=1), gamma),

@@ -9,10 +9,9 @@ from demur.evaluation.gallery import Picture
 from demur.evaluation.methods import DEFAULT, answers_by_method
 from demur.evaluation.results import Evaluation, measure
 from demur.evaluation.scoring import Scored
-from demur.evaluation.text import verdict_tables
-from demur.summary import Figures, interval_figures
+from demur.evaluation.text import Figures, verdict_tables
 from demur.system.text import percent
-from demur.tasks.description import promises
+from demur.tasks.description import promises, summarise
 
 _CALIBRATION_NOTE = (
     "These are the images that set the thresholds; nothing was fitted to them. For figures from "
@@ -51,7 +50,8 @@ def render(
 
 
 def regression_report(bundle: Bundle, figures: Figures | None = None) -> str:
-    lines, tables = figures or interval_figures(bundle.manifest)
+    summary = summarise(bundle.manifest)
+    lines, tables = figures or ([summary.caption], [summary.figures])
     return _template("regression.html").render(
         name=bundle.name,
         version=bundle.manifest.version,

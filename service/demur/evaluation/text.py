@@ -3,8 +3,9 @@
 from demur.evaluation.promises import Promise
 from demur.evaluation.results import Evaluation, RegressionEvaluation
 from demur.evaluation.served import ServedError
-from demur.summary import Figures
 from demur.system.text import percent, printable, table
+
+Figures = tuple[list[str], list[list[tuple[str, ...]]]]
 
 
 def describe_evaluation(evaluation: Evaluation | RegressionEvaluation) -> str:
