@@ -100,7 +100,9 @@ def test_every_data_form_fits_the_same_covariance(form, mlp_onnx, mlp_bundle, mn
         )
     bundle = demur.export_bundle(mlp_onnx, data, tmp_path / "bundle", calibration=mnist[1000:1200])
     expected = demur.read_bundle(mlp_bundle).state.posterior.last.eigenvalues.numpy()
-    assert bundle.state.posterior.last.eigenvalues.numpy() == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    assert bundle.state.posterior.last.eigenvalues.numpy() == pytest.approx(
+        expected, rel=1e-5, abs=1e-6
+    )
 
 
 def test_the_same_export_has_the_same_version(mlp_onnx, mlp_bundle, mnist, tmp_path):

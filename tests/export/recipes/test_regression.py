@@ -173,7 +173,7 @@ def test_a_wrong_request_is_explained(service, mnist, route, files, cause):
         (None, {}, "every target"),
         (np.zeros(3), {}, r"3 values.*shaped \(2,\)"),
         (np.zeros(2), {"max_error": 0.1}, "`max_error` is for task='classification'"),
-        (np.zeros(2), {"new_head": True}, "for classifiers"),
+        (np.zeros(2), {"new_head": True}, "`new_head` is for task='classification'"),
     ],
 )
 def test_a_wrong_export_is_explained(folder, mnist, tmp_path, target, options, cause):

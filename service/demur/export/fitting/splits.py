@@ -16,6 +16,7 @@ from demur.datasets.layouts import find_validation_set
 from demur.errors import DataError
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.runtime.screening import IMAGES_AT_ONCE, repeats, screen
+from demur.system.spelling import option
 
 _HELD_OUT_SHARE = 0.5
 _TUNING_SHARE = 0.3
@@ -94,8 +95,9 @@ def open_sets(
     else:
         raise DataError(
             "Calibration needs images that the network never saw; on its own training images it "
-            "looks surer than it is. Give them with --calibration DATA, keep them in val/ beside "
-            "train/, or pass --unseen if the network was trained on none of --data."
+            "looks surer than it is. Give them with "
+            f"{option('calibration')}, keep them in val/ beside train/, or pass {option('unseen')} "
+            f"if the network was trained on none of {option('data')}."
         )
     # Fail before the long part.
     held_out = _split(sets.data, _HELD_OUT_SHARE)[0] if calibration is None else sets.unseen
@@ -208,7 +210,7 @@ def _without_leaked(held_out: FeatureSet, leaked: np.ndarray) -> FeatureSet:
     example = held_out.examples[int(leaked.argmax())].name
     if np.sum(~leaked) < _FEWEST_CALIBRATION_IMAGES:
         raise DataError(
-            f"The calibration images are also in --data, or have near-duplicates there, as "
+            f"The calibration images are also in {option('data')}, or have near-duplicates there, as "
             f"{example} does: give images of things that the network never saw. If they only "
             "look alike, say which belong together with --group-by or a `group` column."
         )
