@@ -87,6 +87,11 @@ def head(length, path="/v1/predict"):
     return f"POST {path} HTTP/1.1\r\n{framing}\r\n\r\n".encode()
 
 
+def batch_request(file, count, path="/v1/predict/batch"):
+    form = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n%s\r\n' % file * count
+    return head(len(form) + 5, path) + form + b"--b--"
+
+
 def reply(connection):
     """The status and the JSON of the next response."""
     with HTTPResponse(connection) as response:

@@ -13,6 +13,7 @@ from PIL import Image
 
 import demur
 from demur.bundle.locations import artifacts_folder
+from demur.client.replies import read_answer
 from demur.errors import DemurError, NotFoundError, UnavailableError
 from tests.files import png_claiming
 
@@ -66,6 +67,7 @@ def test_long_runs_are_split_and_keep_their_order(server, digits, mnist):
 
 def test_retry_after_is_honoured_for_as_long_as_patience_lasts(monkeypatch):
     statuses, pauses = iter([503, 429, 200, 503, 503]), []
+    answer = {"outlier": False, "pmf": [1.0]}
 
     class Busy(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -73,14 +75,14 @@ def test_retry_after_is_honoured_for_as_long_as_patience_lasts(monkeypatch):
             self.send_response(status := next(statuses))
             self.send_header("Retry-After", "4")
             self.end_headers()
-            reply = {"outlier": False} if status == 200 else {"error": "Busy", "code": "overloaded"}
+            reply = answer if status == 200 else {"error": "Busy", "code": "overloaded"}
             self.wfile.write(json.dumps(reply).encode())
 
     monkeypatch.setattr("time.sleep", pauses.append)
     with HTTPServer(("127.0.0.1", 0), Busy) as busy:
         threading.Thread(target=busy.serve_forever, daemon=True).start()
         with demur.Client(url := f"http://127.0.0.1:{busy.server_port}") as client:
-            assert client.predict(b"x") == {"outlier": False}
+            assert client.predict(b"x") == answer
         with demur.Client(url, patience=7) as client, pytest.raises(DemurError, match="Busy"):
             client.predict(b"x")
         busy.shutdown()
@@ -142,3 +144,8 @@ def test_a_failure_to_connect_keeps_its_cause():
         with client, pytest.raises(UnavailableError, match="Cannot reach") as caught:
             client.predict(SEVEN)
     assert isinstance(caught.value.__cause__, httpx.ConnectError)
+
+
+def test_an_answer_of_an_unknown_task_asks_for_an_upgrade():
+    with pytest.raises(DemurError, match="upgrade demur"):
+        read_answer(httpx.Response(200, json={"outlier": False, "boxes": []}))

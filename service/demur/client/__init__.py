@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Self, Unpack
 
 import httpx
 
@@ -12,7 +12,7 @@ from demur.client.replies import read_answer, read_fused, read_results
 from demur.client.uploads import batches, uploads_of, uploads_of_views
 from demur.errors import DemurError
 from demur.images.sources import Frames, ImageLike
-from demur.schema import Answer, Fused
+from demur.schema import Answer, Fused, OptionKeywords
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _DEFAULT_PATIENCE = 120
@@ -45,7 +45,7 @@ class Client:
         self._service = Service(url, model, api_key, patience)
         self._http = httpx.Client(headers=self._service.headers, timeout=_TIMEOUT)
 
-    def predict(self, image: Frames, **options: Any) -> Answer:
+    def predict(self, image: Frames, **options: Unpack[OptionKeywords]) -> Answer:
         """Return the answer for one image.
 
         Args:
@@ -59,7 +59,7 @@ class Client:
         return read_answer(self._send(call))
 
     def predict_many(
-        self, images: Iterable[Frames], **options: Any
+        self, images: Iterable[Frames], **options: Unpack[OptionKeywords]
     ) -> Iterator[Answer | DemurError]:
         """Yield a result for each image, in order. One that fails yields its error.
 
@@ -77,7 +77,12 @@ class Client:
                 results = read_results(self._send(call))
             yield from batch.merge(results)
 
-    def fuse(self, views: Sequence[ImageLike], also: Sequence[str] = (), **options: Any) -> Fused:
+    def fuse(
+        self,
+        views: Sequence[ImageLike],
+        also: Sequence[str] = (),
+        **options: Unpack[OptionKeywords],
+    ) -> Fused:
         """Return one prediction from several views of one object.
 
         Args:
@@ -124,14 +129,14 @@ class AsyncClient:
         self._service = Service(url, model, api_key, patience)
         self._http = httpx.AsyncClient(headers=self._service.headers, timeout=_TIMEOUT)
 
-    async def predict(self, image: Frames, **options: Any) -> Answer:
+    async def predict(self, image: Frames, **options: Unpack[OptionKeywords]) -> Answer:
         """Return the answer for one image, as `Client.predict` does."""
         files = await asyncio.to_thread(uploads_of, image)
         call = self._service.predict(files, options)
         return read_answer(await self._send(call))
 
     async def predict_many(
-        self, images: Iterable[Frames], **options: Any
+        self, images: Iterable[Frames], **options: Unpack[OptionKeywords]
     ) -> AsyncIterator[Answer | DemurError]:
         """Yield a result for each image, as `Client.predict_many` does."""
         remaining = batches(images)
@@ -147,7 +152,10 @@ class AsyncClient:
                 yield result
 
     async def fuse(
-        self, views: Sequence[ImageLike], also: Sequence[str] = (), **options: Any
+        self,
+        views: Sequence[ImageLike],
+        also: Sequence[str] = (),
+        **options: Unpack[OptionKeywords],
     ) -> Fused:
         """Return one prediction from several views, as `Client.fuse` does."""
         files = await asyncio.to_thread(uploads_of_views, views)

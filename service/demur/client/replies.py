@@ -7,10 +7,10 @@ not demur's.
 from typing import Any, cast
 
 import httpx
-import numpy as np
 
 from demur.errors import DemurError, UnavailableError, error_for
 from demur.schema import Answer, Fused
+from demur.tasks.presentation import presenter_for
 
 
 def read_answer(response: httpx.Response) -> Answer:
@@ -49,13 +49,7 @@ def _read_document(response: httpx.Response, expected_key: str) -> dict[str, Any
 
 
 def _as_answer(document: dict[str, Any]) -> Answer:
-    if "mean" in document:  # Regression gives arrays, as it does in process.
-        document["mean"] = np.array(document["mean"], np.float32)
-        for end in ("lower", "upper"):
-            document["interval"][end] = np.array(document["interval"][end], np.float32)
-        for name, values in document["variance"].items():
-            document["variance"][name] = np.array(values, np.float32)
-    return cast(Answer, document)
+    return cast(Answer, presenter_for(document).from_json(document))
 
 
 def _not_demur(response: httpx.Response) -> DemurError:

@@ -11,8 +11,9 @@ from demur.images.data_urls import as_file
 from demur.review.quota import BLOCK_BYTES
 from demur.review.store import ReviewStore
 from demur.review.table import Row
-from demur.schema import Answer, Options
+from demur.schema import Answer, Fused, Options, View
 from demur.system.text import spreadsheet_safe
+from demur.tasks.presentation import presenter_for
 
 _MAX_WAITING_BYTES = 64 * 2**20
 _DETAIL_OPTIONS = {"coverage", "logits", "spread"}
@@ -45,8 +46,31 @@ class ReviewSampler:
     ) -> None:
         """Perhaps keep the image of an answer. `uploads` has a file or data URL for each frame."""
         if self._is_chosen(answer):
-            row = _row(answer, options, request_id)
+            row = _row(answer, _overrides(options), request_id)
             self._enqueue(answer["model"]["name"], uploads, row)
+
+    def offer_fused(
+        self, uploads: list[bytes], answer: Fused, options: Options, request_id: str
+    ) -> None:
+        """Perhaps keep the views of a fused answer, under its first model.
+
+        Every view of a flagged answer is kept, and so is a view that was left out as unfamiliar.
+        An accepted answer is sampled with just one view, so that it counts once in the error rate.
+        """
+        # `views` lists all the views for the first model, then all for the second, and so on.
+        count = len(uploads)
+        models = [view["model"] for view in answer["views"][::count]]
+        # With this among its options, a row is not held to the bundle's promise for single images.
+        overrides = {"fused": "+".join(models)} | _overrides(options)
+
+        wants_sample = self._is_chosen(answer)
+        for index, upload in enumerate(uploads):
+            view = _answer_for_view(answer, answer["views"][index::count])
+            is_flagged = bool(view["reasons"])
+            if is_flagged or wants_sample:
+                self._enqueue(models[0], [upload], _row(view, overrides, request_id))
+            if not is_flagged:
+                wants_sample = False
 
     def _is_chosen(self, answer: Answer) -> bool:
         return answer["outlier"] or random.random() < self._share
@@ -70,18 +94,22 @@ class ReviewSampler:
         self._handled_bytes += size
 
 
-def _row(answer: Any, options: Options, request_id: str) -> Row:
-    """Return an answer's cells. The label is empty: one that was filled in would be believed."""
-    if "class" in answer:
-        guess = {
-            "label": "",
-            "predicted": answer["class"],
-            "confidence": f"{answer['confidence']:.4f}",
-        }
-    else:
-        guess = dict.fromkeys(answer["outputs"] if answer["mean"].ndim == 1 else ["target"], "")
-    overrides = options.model_dump(exclude=_DETAIL_OPTIONS, exclude_defaults=True)
-    row = guess | {
+def _answer_for_view(answer: Fused, opinions: list[View]) -> Fused:
+    """Return a fused answer as it applies to one view, given each model's opinion of that view."""
+    own = answer.copy()
+    own["familiarity"] = opinions[0]["familiarity"]
+    is_used = any(opinion["used"] for opinion in opinions)
+    if not is_used and not answer["outlier"]:
+        own["reasons"] = ["unfamiliar"]
+    return own
+
+
+def _overrides(options: Options) -> dict[str, Any]:
+    return options.model_dump(exclude=_DETAIL_OPTIONS, exclude_defaults=True)
+
+
+def _row(answer: Answer, overrides: dict[str, Any], request_id: str) -> Row:
+    row = presenter_for(answer).review_cells(answer) | {
         "reasons": " ".join(answer["reasons"]),
         "familiarity": f"{answer['familiarity']:.4f}",
         "version": answer["model"]["version"],

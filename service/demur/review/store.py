@@ -59,7 +59,7 @@ class ReviewStore:
         """
         kind = "flagged" if row["reasons"] else "accepted"
         folder = self._root / model
-        stem = content_hash(frames)
+        stem = _content_hash(frames)
         path_cells = {}
         files = {}
         for (column, suffix), frame in zip(_FRAME_SUFFIXES.items(), frames, strict=False):
@@ -75,7 +75,7 @@ class ReviewStore:
             return _add_entry(entry, quota, tally)
 
 
-def content_hash(files: list[bytes]) -> str:
+def _content_hash(files: list[bytes]) -> str:
     """Return a short name for the contents of some files."""
     return hashlib.sha256(b"".join(files)).hexdigest()[:24]
 

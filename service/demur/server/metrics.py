@@ -11,7 +11,6 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from demur.bundle.manifest import MOST_CLASSES_COUNTED
 from demur.predictor import Predictor
 from demur.schema import Answer
 from demur.server.prometheus import BatchHistogram
@@ -114,23 +113,16 @@ class ModelMetrics:
             stage: metrics.stages.labels(model, stage) for stage in _IMAGE_STAGES + _BATCH_STAGES
         }
         self._batch_size = metrics.batch_size.labels(model)
-        self._class_counters: list[Counter] = []
-        if not manifest.regression:
-            common = manifest.calibration and manifest.calibration.common_classes
-            named = set(common or range(MOST_CLASSES_COUNTED))
-            self._class_counters = [
-                metrics.classes.labels(model, label if index in named else _OTHER_CLASSES)
-                for index, label in enumerate(manifest.labels)
-            ]
+        self._class_counters = [
+            metrics.classes.labels(model, _OTHER_CLASSES if label is None else label)
+            for label in predictor.task.counted_classes
+        ]
 
-    def record_batch(self, answers: Sequence[Answer]) -> None:
-        """Count the answers for images that were run together."""
-        if not answers:
-            return
-        self._batch_size.observe(len(answers))
+    def record_batch(self, answers: Sequence[Answer], image_count: int) -> None:
+        """Count the answers, of which there is at least one, for images that were run together."""
+        self._batch_size.observe(image_count)
         self._record_latencies(answers)
         self._record_verdicts(answers)
-        self.record_familiarity([answer["familiarity"] for answer in answers])
 
     def record_familiarity(self, familiarities: Iterable[float]) -> None:
         """Count images in the bands that the drift alert reads."""

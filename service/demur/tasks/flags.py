@@ -6,7 +6,7 @@ from demur.uncertainty.decision import Flags, Scores
 
 FLAG_FIELDS = {
     "outlier": Field("BOOL", []),
-    "reasons": Field("BYTES", []),
+    "reasons": Field("BYTES", [], ",".join),
     "familiarity": Field("FP32", []),
 }
 

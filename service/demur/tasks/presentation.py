@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from demur.errors import DemurError
 from demur.tasks.classification.presentation import PredictionPresenter
 from demur.tasks.regression.presentation import EstimatePresenter
 
@@ -19,10 +20,23 @@ class Presenter(Protocol):
     def cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
         """Return `answer` in words, and `confidence` and `set` where the task has them."""
 
+    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+        """Return the task's columns of a review table.
+
+        Those for a person to fill in are empty, since a guess that stood there would be believed.
+        """
+
 
 _PRESENTERS: list[Presenter] = [PredictionPresenter(), EstimatePresenter()]
 
 
 def presenter_for(answer: Mapping[str, Any]) -> Presenter:
-    """Return the presenter of an answer's task."""
-    return next(presenter for presenter in _PRESENTERS if presenter.recognises(answer))
+    """Return the presenter of an answer's task.
+
+    Raises:
+        DemurError: The answer is of a task that this release does not have.
+    """
+    for presenter in _PRESENTERS:
+        if presenter.recognises(answer):
+            return presenter
+    raise DemurError("This answer is of a task that is not known here: upgrade demur.")

@@ -5,7 +5,7 @@ Every answer is made in the same four steps: the network runs, its outputs becom
 the third, and a `Task` is a bundle's methods.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -42,6 +42,8 @@ class Field(NamedTuple):
     datatype: Literal["BOOL", "BYTES", "FP32", "INT64"]
     shape: list[int]
     """For one image."""
+    convert: Callable[[Any], Any] | None = None
+    """Turns the answer's value into one that the tensor can hold, where it is not one already."""
 
 
 class Task(Protocol):
@@ -53,6 +55,10 @@ class Task(Protocol):
     @property
     def methods(self) -> Mapping[str, Method]:
         """The methods that this bundle has, by the value of the option `method`."""
+
+    @property
+    def default_method_options(self) -> Set[str]:
+        """The names of the options that the default method reads."""
 
     @property
     def session(self) -> Session:

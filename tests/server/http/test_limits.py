@@ -10,7 +10,7 @@ from PIL import Image
 
 from demur.bundle.locations import artifacts_folder
 from tests.files import encoded, png_claiming
-from tests.serving import Server, head, reply, wait_until
+from tests.serving import Server, batch_request, head, reply, wait_until
 
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 SLOW = "/v1/predict?samples=100000"
@@ -22,11 +22,6 @@ def cramped():
     """Room for one body of a few MiB and one large image at a time, and the shortest queue."""
     with Server("--memory-mib", 16, "--queue-seconds", 0, "--body-seconds", 20) as running:
         yield running
-
-
-def batch_request(file, count, query=""):
-    form = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n%s\r\n' % file * count
-    return head(len(form) + 5, f"/v1/predict/batch{query}") + form + b"--b--"
 
 
 def enlarged(example, side, kind):
@@ -125,7 +120,7 @@ def test_a_batch_of_large_images_is_never_refused_halfway(cramped, mnist):
 
 
 def test_a_full_queue_refuses_costly_work_alone_and_drops_that_of_gone_clients(cramped):
-    request = batch_request(SEVEN, 400, "?samples=100000")
+    request = batch_request(SEVEN, 400, "/v1/predict/batch?samples=100000")
     gone = {"route": "/v1/predict/batch", "status": "499"}
     left = cramped.metric("demur_requests_total", **gone)
     before = cramped.metric("demur_predictions_total")

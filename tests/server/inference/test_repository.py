@@ -57,14 +57,15 @@ def test_a_bad_version_leaves_the_old_one_in_service(live, mlp_bundle, harm):
     good = publish(folder, bundle, harm).manifest.version
     wait_until(lambda: versions(live) == {good} and not live.metric("demur_bundle_rejected"))
     before = live.metric("demur_bundle_loads_total", result="rejected")
-    weights = bundle.arrays["weights"]
+    (weights,) = bundle.state.posterior.weights
     if harm == "damaged":
         (folder / "head.npz").write_bytes(b"half a copy")
     elif harm == "deleted":
         shutil.rmtree(folder)
     else:
         wrong = weights * float("nan") if harm == "not a number" else weights[:3]
-        publish(folder, bundle, "bad", arrays=bundle.arrays | {"weights": wrong})
+        posterior = replace(bundle.state.posterior, weights=[wrong])
+        publish(folder, bundle, "bad", state=replace(bundle.state, posterior=posterior))
     wait_until(lambda: live.metric("demur_bundle_rejected", model="net") == 1)
     assert live.metric("demur_bundle_loads_total", result="rejected") > before
     assert live.http.post("/v1/models/net/predict", content=SEVEN).json()["class"] == f"{harm} 7"

@@ -40,7 +40,7 @@ class Application:
         self.repository = ModelRepository(settings, threads, decoders, metrics)
         self.probes = Probes(metrics)
 
-        v1 = V1Endpoints(self.repository, intake, decoders, settings.queue_seconds)
+        v1 = V1Endpoints(self.repository, intake, decoders)
         v2 = V2Endpoints(self.repository, intake)
         self._api = create_api(v1, v2, self.probes)
         uploads = upload_routes(v1, v2)

@@ -29,14 +29,19 @@ def json_response(
 
 def npz_response(answer: Answer) -> Response:
     """Return an answer as a NumPy archive. Nested fields have names such as `variance.total`."""
-    arrays: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     for name, value in answer.items():
-        needs_pickle = name == "top" or value is None
         if isinstance(value, dict):
             for inner_name, inner_value in value.items():
-                arrays[f"{name}.{inner_name}"] = inner_value
-        elif not needs_pickle:
-            arrays[name] = value
+                fields[f"{name}.{inner_name}"] = inner_value
+        else:
+            fields[name] = value
+
+    arrays: dict[str, Any] = {}
+    for name, value in fields.items():
+        array = np.asarray(value)
+        if not array.dtype.hasobject:  # A null or a list of objects would need a pickle.
+            arrays[name] = array
     archive = io.BytesIO()
     np.savez(archive, allow_pickle=False, **arrays)
     return Response(archive.getvalue(), media_type=NPZ_MEDIA_TYPE)

@@ -8,15 +8,16 @@ from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
+import pydantic
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from demur.bundle.manifest import Manifest
 from demur.errors import DemurError, UnprocessableError
 from demur.images.data_urls import as_data_url
-from demur.schema import TOP_CLASSES, Answer, Options
+from demur.schema import Answer, Options
 from demur.server.http.json import parse_json
 from demur.server.http.multipart import MAX_FILES, too_many_files
+from demur.tasks.protocol import Field
 
 INPUT_NAME = "image"
 _DTYPES: dict[str, type] = {
@@ -40,7 +41,7 @@ class RequestInput(BaseModel):
 
     name: Literal["image"]
     datatype: Literal["BYTES"]
-    shape: list[int] = Field(max_length=2)
+    shape: list[int] = pydantic.Field(max_length=2)
     parameters: InputParameters | None = None
     data: list[str | list[str]] = []
 
@@ -127,36 +128,10 @@ def parse_request(body: bytes, json_length: int) -> tuple[InferenceRequest, list
     return request, uploads
 
 
-def outputs_of(manifest: Manifest, options: Options) -> dict[str, tuple[str, list[int]]]:
-    """Each output's type, and its shape for one image. Names are those of /v1's fields."""
-    flag: dict[str, tuple[str, list[int]]] = {
-        "outlier": ("BOOL", []),
-        "reasons": ("BYTES", []),
-        "familiarity": ("FP32", []),
-    }
-    variances, classes = ["variance.data", "variance.model", "variance.total"], len(manifest.labels)
-    if manifest.regression:
-        arrays = ["mean", "interval.lower", "interval.upper", *variances]
-        arrays += ["variance.residual", "variance.calibrated"]
-        arrays += ["variance.last_layer"] * manifest.fitting.layers
-        return dict.fromkeys(arrays, ("FP32", manifest.regression.shape)) | flag
-    return {
-        "class": ("BYTES", []),
-        "class_index": ("INT64", []),
-        "confidence": ("FP32", []),
-        "pmf": ("FP32", [classes]),
-        "top": ("BYTES", [min(TOP_CLASSES, classes)]),
-        "decision": ("BYTES", []),
-        **flag,
-        **dict.fromkeys(variances * (options.method in ("adf", "dropout")), ("FP32", [classes])),
-    }
-
-
-def encode_output(
-    name: str, datatype: str, answers: list[Answer], is_binary: bool
-) -> EncodedOutput:
+def encode_output(name: str, field: Field, answers: list[Answer], is_binary: bool) -> EncodedOutput:
     """Return one field of all the answers as a tensor."""
-    rows = [_field_value(answer, name) for answer in answers]
+    datatype = field.datatype
+    rows = [_field_value(answer, name, field) for answer in answers]
     values: NDArray[Any] = np.array(rows, _DTYPES[datatype])
     description: dict[str, Any] = {"name": name, "datatype": datatype, "shape": values.shape}
     if not is_binary:
@@ -204,18 +179,14 @@ def _binary_elements(body: bytes, position: int) -> Iterator[bytes]:
         position = end
 
 
-def _field_value(answer: Any, name: str) -> Any:
+def _field_value(answer: Any, name: str, field: Field) -> Any:
     """Return a field of an answer in a form that a tensor can hold."""
-    if name == "reasons":
-        return ",".join(answer["reasons"])
-    if name == "decision":
-        return answer["decision"] or ""
-    if name == "top":
-        return [candidate["class"] for candidate in answer["top"]]
     value = answer
     for key in name.split("."):
         value = value[key]
-    return value
+    if field.convert is None:
+        return value
+    return field.convert(value)
 
 
 def _bad_request(message: str) -> DemurError:

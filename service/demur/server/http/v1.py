@@ -7,48 +7,31 @@ from functools import lru_cache
 from urllib.parse import parse_qsl
 
 from fastapi import Request, Response
-from pydantic import Field
 from starlette.responses import HTMLResponse
-from typing_extensions import TypedDict
 
-from demur.bundle.manifest import Manifest
 from demur.errors import DemurError, UnprocessableError
 from demur.images.sources import stored
+from demur.predictor import Result
 from demur.schema import Answer, Failure, Options, failure
 from demur.server.http.body import BodyReader
+from demur.server.http.descriptions import Model, Models, describe
 from demur.server.http.intake import Intake
 from demur.server.http.responses import error_response, json_response, npz_response
 from demur.server.http.uploads import read_uploads
 from demur.server.inference.decoders import Decoders
-from demur.server.inference.fusing import Fusing
 from demur.server.inference.repository import ModelRepository
-from demur.server.inference.served_model import Result
 
 # A bundle may come from anywhere, so its HTML gets no scripts and no part in this origin.
 _REPORT_POLICY = "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
-class Model(Manifest):
-    """A bundle in service: its manifest, and where it runs."""
-
-    name: str
-    hardware: str = Field(description="What runs the network and the sampling.")
-
-
-class Models(TypedDict):
-    models: list[Model]
-
-
 class V1Endpoints:
     """The endpoints under /v1."""
 
-    def __init__(
-        self, repository: ModelRepository, intake: Intake, decoders: Decoders, queue_seconds: float
-    ) -> None:
+    def __init__(self, repository: ModelRepository, intake: Intake, decoders: Decoders) -> None:
         self._repository = repository
         self._intake = intake
         self._decoders = decoders
-        self._fusing = Fusing(decoders, queue_seconds)
 
     async def predict(self, request: Request) -> Response:
         """Send the file as the raw body, as the multipart field `file`, or as base64 in JSON. A
@@ -82,11 +65,12 @@ class V1Endpoints:
                 names.append(value)
             else:
                 values[key] = value
-        predictors = list(dict.fromkeys(self._repository.get(name).predictor for name in names))
+        # A model that is named twice is used once.
+        first, *others = dict.fromkeys(self._repository.get(name) for name in names)
         options = Options.parse(values)
         with BodyReader(request, self._intake) as body:
             uploads = await read_uploads(body, single=False)
-            answer = await self._fusing.fuse(predictors, uploads, options)
+            answer = await first.fuse(others, uploads, options, request.scope["request_id"])
         return json_response(answer)
 
     async def model_input(self, request: Request) -> Response:
@@ -112,8 +96,7 @@ class V1Endpoints:
 
     async def describe_model(self, name: str) -> Model:
         """Returns a model's labels, input, thresholds and measured quality."""
-        predictor = self._repository.get(name).predictor
-        return Model(name=name, hardware=predictor.hardware, **dict(predictor.manifest))
+        return describe(self._repository.get(name).predictor)
 
     async def _predict_uploads(
         self, request: Request, options: Options, single: bool

@@ -40,8 +40,8 @@ class V2Endpoints:
         frames = predictor.manifest.input.frames
         input_shape = [-1] if frames == 1 else [-1, frames]
         outputs = []
-        for name, (datatype, shape) in tensors.outputs_of(predictor.manifest, Options()).items():
-            outputs.append({"name": name, "datatype": datatype, "shape": [-1, *shape]})
+        for name, field in predictor.task.fields(Options()).items():
+            outputs.append({"name": name, "datatype": field.datatype, "shape": [-1, *field.shape]})
         return {
             "name": predictor.name,
             "versions": [predictor.manifest.version],
@@ -63,10 +63,11 @@ class V2Endpoints:
         with BodyReader(request, self._intake) as body:
             inference, uploads = await _read_request(body)
             options = inference.options()
-            manifest = served_model.predictor.manifest
-            if inference.frames != manifest.input.frames:
-                raise frame_count_error(manifest.input.frames, inference.frames)
-            fields = tensors.outputs_of(manifest, options)
+            predictor = served_model.predictor
+            frames = predictor.manifest.input.frames
+            if inference.frames != frames:
+                raise frame_count_error(frames, inference.frames)
+            fields = predictor.task.fields(options)
             wanted = inference.wanted_outputs(fields)
             results = await served_model.predict(
                 uploads, options, single=False, request_id=request_id
@@ -79,7 +80,7 @@ class V2Endpoints:
                 return json_response(content, result.status)
             answers.append(result)
         outputs = [
-            tensors.encode_output(name, fields[name][0], answers, is_binary)
+            tensors.encode_output(name, fields[name], answers, is_binary)
             for name, is_binary in wanted.items()
         ]
         return _inference_response(inference.id or request_id, answers[0]["model"], outputs)

@@ -18,7 +18,8 @@ from demur.predictor import Predictor
 from demur.review.sampling import ReviewSampler
 from demur.review.store import ReviewStore
 from demur.server.inference.decoders import Decoders
-from demur.server.inference.served_model import ModelVersion, ServedModel
+from demur.server.inference.jobs import ModelVersion
+from demur.server.inference.served_model import ServedModel
 from demur.server.metrics import Metrics, ModelMetrics, version_gauges
 from demur.server.settings import Settings
 

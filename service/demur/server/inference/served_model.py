@@ -1,49 +1,23 @@
 """One model in service: admit a request, decode its uploads, and queue them for the network."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from demur.errors import DemurError, OverloadedError, TooLargeError, UnprocessableError
 from demur.images.preprocessing import frame_count_error, stack_frames
 from demur.images.sources import Pixels
-from demur.offers import check_options
-from demur.predictor import Predictor
+from demur.predictor import Arrival, Decoded, Predictor, Result, check_fusion
 from demur.review.sampling import ReviewSampler
-from demur.schema import Answer, Options, milliseconds
+from demur.schema import Fused, Options
 from demur.server.inference.admission import AdmissionQueue
 from demur.server.inference.batching import Batcher
 from demur.server.inference.decoders import INLINE_BYTES, Decoders, LargeImage
-from demur.server.metrics import Metrics, ModelMetrics
-
-_MAX_VALUES = 2**20
-"""Of a regression model's outputs in one batch request."""
-
-Result = Answer | DemurError
-
-
-@dataclass(frozen=True, eq=False)
-class ModelVersion:
-    """A loaded bundle and its metrics. A request keeps the version that it began with."""
-
-    predictor: Predictor
-    metrics: ModelMetrics
-
-
-class _Prediction(NamedTuple):
-    """A kind of job: images that have the same version and options can share a batch."""
-
-    version: ModelVersion
-    options: Options
-
-
-class _Job(NamedTuple):
-    pixels: Pixels
-    received: float
-    decoded: float
+from demur.server.inference.jobs import Fusing, ModelVersion, Predicting
+from demur.server.metrics import Metrics
 
 
 class ServedModel:
@@ -68,7 +42,7 @@ class ServedModel:
         self._decoders = decoders
         self._review = review
         self._queue_depth = metrics.queue_depth.labels(version.predictor.name)
-        # Costly work has a queue of its own, so that it cannot starve the default.
+        # Costly options and fusion have a queue of their own, so they cannot starve the default.
         self._usual = AdmissionQueue(Batcher(_run, 1, self._report_depth), queue_seconds)
         self._costly = AdmissionQueue(Batcher(_run, 1, self._report_depth), queue_seconds)
         self.switch_to(version)
@@ -84,10 +58,10 @@ class ServedModel:
         predictor = version.predictor
         blank = np.zeros(predictor.manifest.input.shape, np.uint8)
         started = perf_counter()
-        predictor.predict_pixels([blank], Options())
+        predictor.predict_decoded([Decoded(blank)], Options())
         self._usual.batcher.jobs_per_second = 1 / (perf_counter() - started)
-        self._usual.batcher.max_size = predictor.batch_size
-        self._costly.batcher.max_size = predictor.costly_batch_size
+        self._usual.batcher.max_size = predictor.task.batch_size
+        self._costly.batcher.max_size = predictor.task.costly_batch_size
         self.version = version
 
     def check(self, options: Options) -> None:
@@ -111,7 +85,7 @@ class ServedModel:
         version = self.version
         inputs = _group_frames(uploads, version.predictor, single)
         queue = self._queue_with_room(version.predictor, options)
-        kind = _Prediction(version, options)
+        kind = Predicting(version, options)
 
         # A batch goes at a time, so that one long request neither fills the queue nor jumps it.
         size = min(len(inputs), queue.batcher.max_size)
@@ -131,23 +105,58 @@ class ServedModel:
                     self._review.offer(frames, result, options, request_id)
         return results
 
+    async def fuse(
+        self,
+        others: Sequence["ServedModel"],
+        uploads: list[bytes],
+        options: Options,
+        request_id: str,
+    ) -> Fused:
+        """Return one answer for several views. The work waits in this model's queue.
+
+        Args:
+            others: Further models, which see every view too.
+            uploads: An image file or a data URL for each view.
+            options: The request's options.
+            request_id: What the review folder records for these images.
+
+        Raises:
+            DemurError: A view is not usable, these cannot be fused, or there is no room.
+        """
+        versions = [model.version for model in (self, *others)]
+        predictors = [version.predictor for version in versions]
+        check_fusion(predictors, len(uploads), options)
+        queue = self._costly
+        queue.check_room()
+
+        results: list[Fused | DemurError]
+        queue.admitted += len(uploads)
+        try:
+            started = perf_counter()
+            views = await self._decode_views(queue, predictors, uploads)
+            decoded = perf_counter()
+            kind = Fusing(versions, options, Arrival(decoded - started, decoded))
+            results = await queue.batcher.submit(kind, views)
+        finally:
+            queue.admitted -= len(uploads)
+
+        result = results[0]
+        if isinstance(result, DemurError):
+            raise result
+        if self._review:
+            self._review.offer_fused(uploads, result, options, request_id)
+        return result
+
     def _queue_with_room(self, predictor: Predictor, options: Options) -> AdmissionQueue:
-        check_options(options, predictor.manifest)
-        queue = self._costly if predictor.is_costly(options) else self._usual
+        predictor.check(options)
+        queue = self._costly if predictor.task.is_costly(options) else self._usual
         queue.check_room()
         return queue
 
     async def _predict_batch(
-        self, queue: AdmissionQueue, kind: _Prediction, inputs: list[list[bytes]], patient: bool
+        self, queue: AdmissionQueue, kind: Predicting, inputs: list[list[bytes]], patient: bool
     ) -> list[Result]:
-        predictor = kind.version.predictor
-        decodings = (self._decode(queue, predictor, frames, patient) for frames in inputs)
-        # A task for each would cost as much as decoding a tiny image does.
-        if len(inputs) == 1 or all(len(frames[0]) <= INLINE_BYTES for frames in inputs):
-            images = [await decoding for decoding in decodings]
-        else:
-            images = await asyncio.gather(*decodings)
-
+        images = await self._decode_all(queue, kind.version.predictor, inputs, patient)
         readable = [image for image in images if not isinstance(image, DemurError)]
         results = await queue.batcher.submit(kind, readable) if readable else []
         if len(readable) == len(images):
@@ -155,9 +164,32 @@ class ServedModel:
         remaining = iter(results)
         return [image if isinstance(image, DemurError) else next(remaining) for image in images]
 
+    async def _decode_views(
+        self, queue: AdmissionQueue, predictors: list[Predictor], uploads: list[bytes]
+    ) -> list[list[Pixels]]:
+        """Return each view's pixels for each model, or raise the first bad view's error."""
+        inputs = [[upload] for upload in uploads]
+        views: list[list[Pixels]] = [[] for _ in uploads]
+        for predictor in predictors:
+            images = await self._decode_all(queue, predictor, inputs, patient=len(inputs) > 1)
+            for view, image in zip(views, images, strict=True):
+                if isinstance(image, DemurError):
+                    raise image
+                view.append(image.pixels)
+        return views
+
+    async def _decode_all(
+        self, queue: AdmissionQueue, predictor: Predictor, inputs: list[list[bytes]], patient: bool
+    ) -> list[Decoded | DemurError]:
+        decodings = (self._decode(queue, predictor, frames, patient) for frames in inputs)
+        # A task for each would cost as much as decoding a tiny image does.
+        if len(inputs) == 1 or all(len(frames[0]) <= INLINE_BYTES for frames in inputs):
+            return [await decoding for decoding in decodings]
+        return await asyncio.gather(*decodings)
+
     async def _decode(
         self, queue: AdmissionQueue, predictor: Predictor, uploads: list[bytes], patient: bool
-    ) -> _Job | DemurError:
+    ) -> Decoded | DemurError:
         """Decode one input's frames. A bad image is returned as an error, to fail alone."""
         started = perf_counter()
         preprocessing = predictor.manifest.input
@@ -175,7 +207,8 @@ class ServedModel:
             raise
         except DemurError as error:
             return error.detached()
-        return _Job(stack_frames(frames), started, perf_counter())
+        decoded = perf_counter()
+        return Decoded(stack_frames(frames), Arrival(decoded - started, decoded))
 
     def _report_depth(self) -> None:
         self._queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)
@@ -183,8 +216,7 @@ class ServedModel:
 
 def _group_frames(uploads: list[bytes], predictor: Predictor, single: bool) -> list[list[bytes]]:
     """Return the uploads for each answer."""
-    manifest = predictor.manifest
-    frames = manifest.input.frames
+    frames = predictor.manifest.input.frames
     count = len(uploads)
     if single and frames == 1 and count > 1:
         raise UnprocessableError(
@@ -192,26 +224,14 @@ def _group_frames(uploads: list[bytes], predictor: Predictor, single: bool) -> l
         )
     if count % frames != 0 or (single and count != frames):
         raise frame_count_error(frames, count)
-    most = max(1, _MAX_VALUES // manifest.output_size) if manifest.regression else None
-    if most is not None and count // frames > most:
+    limit = predictor.task.max_answers
+    if limit is not None and count // frames > limit:
         raise TooLargeError(
-            f"This model's outputs are large, so a request may ask for {most:,}: split it.",
+            f"This model's outputs are large, so a request may ask for {limit:,}: split it.",
             "too_many_files",
         )
     return [uploads[start : start + frames] for start in range(0, count, frames)]
 
 
-def _run(kind: _Prediction, jobs: list[_Job]) -> list[Result]:
-    started = perf_counter()
-    results = kind.version.predictor.predict_pixels([job.pixels for job in jobs], kind.options)
-    finished = perf_counter()
-    answers = []
-    for job, result in zip(jobs, results, strict=True):
-        if not isinstance(result, DemurError):
-            latency = result["latency_ms"]
-            latency["decode"] = milliseconds(job.decoded - job.received)
-            latency["queue"] = milliseconds(started - job.decoded)
-            latency["total"] = milliseconds(finished - job.received)
-            answers.append(result)
-    kind.version.metrics.record_batch(answers)
-    return results
+def _run(kind: Predicting | Fusing, jobs: list[Any]) -> list[Any]:
+    return kind.run(jobs)

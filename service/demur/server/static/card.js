@@ -1,4 +1,5 @@
 // An answer in words and bars. Labels and file names only ever go in as text.
+// Every task's answer has a verdict and reasons. Any other field is shown if it is there.
 
 const element = (tag, properties, ...children) => {
   const made = Object.assign(document.createElement(tag), properties);
@@ -12,16 +13,24 @@ function percent(share) {
   return share < 0.001 ? "< 0.1%" : `${(100 * share).toFixed(1)}%`;
 }
 
-function reasons(answer, model) {
-  const words = {
-    unfamiliar: "This picture is unlike those that the model knows.",
-    ambiguous: `No class reaches the ${percent(model.thresholds.confidence)} that the model requires.`,
-  };
-  if (!answer.outlier) {
-    return `The picture looks familiar${answer.pmf ? `, and the model is ${percent(answer.confidence)} sure` : ""}.`;
+const explanations = {
+  unfamiliar: () => "This picture is unlike those that the model knows.",
+  ambiguous: (model) => `No class reaches the ${percent(model.thresholds.confidence)} that the model requires.`,
+};
+
+function headline({ outlier, decision }) {
+  if (outlier) return "Do not trust this answer";
+  return decision ? `Accepted: ${decision}` : "Accepted";
+}
+
+function explanation({ outlier, reasons, confidence, class: guess }, model) {
+  if (!outlier) {
+    const sure = confidence === undefined ? "" : `, and the model is ${percent(confidence)} sure`;
+    return `The picture looks familiar${sure}.`;
   }
-  const guess = answer.pmf ? [`Its best guess would be “${answer.class}”.`] : [];
-  return [...answer.reasons.map((reason) => words[reason]), ...guess].join(" ");
+  const sentences = reasons.map((reason) => explanations[reason](model));
+  if (guess) sentences.push(`Its best guess would be “${guess}”.`);
+  return sentences.join(" ");
 }
 
 function classRow({ class: label, probability, spread: [low, high] }) {
@@ -36,7 +45,8 @@ function classRow({ class: label, probability, spread: [low, high] }) {
     element("td", {}, percent(probability)));
 }
 
-function outputRows({ outputs, mean, interval }) {
+function intervalRows({ outputs, mean, interval }) {
+  if (!interval) return [];
   if (Array.isArray(mean[0])) return [element("tr", {}, element("th", {}, "A dense output: fetch it with format=npz."))];
   return outputs.map((name, index) => {
     const [value, lower, upper] = [mean, interval.lower, interval.upper].map((x) => x[index].toPrecision(3));
@@ -59,14 +69,15 @@ export function card({ name, curl = "", error, answer, picture, model }) {
     return article;
   }
   article.className = answer.outlier ? "flagged" : "accepted";
-  write("h2", answer.outlier ? "Do not trust this answer" : `Accepted${answer.pmf ? `: ${answer.class}` : ""}`);
-  write(".why", reasons(answer, model));
+  const classRows = (answer.top ?? []).map(classRow);
+  write("h2", headline(answer));
+  write(".why", explanation(answer, model));
   write(".facts", [
-    answer.pmf ? "Whiskers span 90% of the samples." : "",
+    classRows.length ? "Whiskers span 90% of the samples." : "",
     `Share of familiar pictures that look this strange: ${percent(answer.familiarity)}.`,
     `Answered in ${answer.latency_ms.total.toFixed(1)} ms.`,
   ].join(" "));
-  article.querySelector("table").append(...(answer.pmf ? answer.top.map(classRow) : outputRows(answer)));
+  article.querySelector("table").append(...classRows, ...intervalRows(answer));
   const image = article.querySelector("img");
   image.onload = () => URL.revokeObjectURL(image.src);
   if (picture) image.src = URL.createObjectURL(picture);

@@ -24,7 +24,8 @@ async function answered(model, files) {
   const parts = files.map((file) => `-F ${quoted(`file=@${/[;,]/.test(file.name) ? `"${file.name}"` : file.name}`)}`);
   const curl = ["curl", ...(key ? ['-H "Authorization: Bearer $KEY"'] : []), ...parts, quoted(url)].join(" ");
   try {
-    const answer = await (await ask(url + (model.regression ? "" : "?spread=true"), files)).json();
+    const query = model.options.includes("spread") ? "?spread=true" : "";
+    const answer = await (await ask(url + query, files)).json();
     const picture = await ask(route(model, "input"), files.slice(0, 1)).then((reply) => reply.blob(), () => null);
     return card({ name, curl, answer, picture, model });
   } catch (error) {

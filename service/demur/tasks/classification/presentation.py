@@ -18,3 +18,7 @@ class PredictionPresenter:
         if "prediction_set" in answer:
             cells["set"] = "|".join(answer["prediction_set"])
         return cells
+
+    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+        confidence = f"{answer['confidence']:.4f}"
+        return {"label": "", "predicted": answer["class"], "confidence": confidence}

@@ -10,7 +10,7 @@ from demur.images.streaming import batch_size
 from demur.runtime.backbone import Backbone
 from demur.runtime.devices import to_device
 from demur.runtime.mc_dropout import MCDropout
-from demur.schema import TOP_CLASSES, Options
+from demur.schema import TOP_CLASSES, Candidate, Options
 from demur.tasks import supported_options
 from demur.tasks.classification.dropout import ADFMethod, DropoutMethod
 from demur.tasks.classification.head import LaplaceHead
@@ -34,6 +34,7 @@ class Classifier:
     """The `Task` of a bundle that gives each image one class."""
 
     max_answers = None
+    default_method_options = _OPTIONS_USED_BY["calibrated"]
     summarise = staticmethod(summarise)
 
     def __init__(
@@ -97,8 +98,8 @@ class Classifier:
             "class_index": Field("INT64", []),
             "confidence": Field("FP32", []),
             "pmf": Field("FP32", [classes]),
-            "top": Field("BYTES", [min(TOP_CLASSES, classes)]),
-            "decision": Field("BYTES", []),
+            "top": Field("BYTES", [min(TOP_CLASSES, classes)], _class_names),
+            "decision": Field("BYTES", [], lambda decision: decision or ""),
             **FLAG_FIELDS,
         }
         if options.method in _DROPOUT_METHODS:
@@ -127,3 +128,7 @@ class Classifier:
         self.methods["dropout"] = DropoutMethod(dropout, head, detector, None, published, labels)
         if settings.adf:
             self.methods["adf"] = ADFMethod(dropout, head, detector, correction, thresholds, labels)
+
+
+def _class_names(candidates: list[Candidate]) -> list[str]:
+    return [candidate["class"] for candidate in candidates]

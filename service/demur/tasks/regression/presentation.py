@@ -27,6 +27,11 @@ class EstimatePresenter:
         outputs = [f"{mean:.4g} ({lower:.4g} to {upper:.4g})" for mean, lower, upper in rows]
         return {"answer": "  ".join(outputs)}
 
+    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+        if answer["mean"].ndim > 1:
+            return {"target": ""}
+        return dict.fromkeys(answer["outputs"], "")
+
 
 def _array(values: list[Any]) -> np.ndarray:
     return np.array(values, np.float32)

@@ -28,6 +28,7 @@ class Regressor:
     """The `Task` of a bundle that gives each image some numbers."""
 
     counted_classes = ()
+    default_method_options = _OPTIONS_USED_BY["calibrated"]
     summarise = staticmethod(summarise)
 
     def __init__(
