@@ -50,8 +50,10 @@ def class_responses(scores: ClassScores, flags: Flags, labels: list[str]) -> lis
             "confidence": pmf[best],
             "pmf": pmf,
             "top": [{"class": labels[index], "probability": pmf[index]} for index in top],
+            "outlier": flag["outlier"],
             "decision": None if flag["outlier"] else labels[best],
-            **flag,
+            "reasons": flag["reasons"],
+            "familiarity": flag["familiarity"],
         }
         responses.append(response)
     return responses
