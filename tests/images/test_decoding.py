@@ -210,13 +210,18 @@ def test_the_callers_other_threads_may_read_half_a_file_meanwhile(monkeypatch):
         return np.asarray(Image.open(io.BytesIO(half))).shape
 
     class Interrupted(io.BytesIO):
+        past_the_header = False
+
         def read(self, size=-1):
-            if size > len(half):  # The header is read in small parts, and the pixels are not.
+            if self.past_the_header:
                 with ThreadPoolExecutor(1) as pool:
                     shapes.append(pool.submit(read_leniently).result())
             return super().read(size)
 
+    file = Interrupted(half)
+    image = Image.open(file)
+    file.past_the_header = True
     with pytest.raises(DemurError, match="cut off"):
-        seen(Image.open(Interrupted(half)))
+        seen(image)
     assert set(shapes) == {PHOTO.shape}
     assert ImageFile.LOAD_TRUNCATED_IMAGES is True

@@ -35,7 +35,9 @@ def load(image: ImageFile.ImageFile, data: bytes) -> None:
     if isinstance(transparent, str):  # It is a comment of that name, and not a colour.
         del image.info["transparency"]
     elif raw_mode in _GREY_STEPS:
-        image.info["transparency"] = transparent * _GREY_STEPS[raw_mode]
+        step = _GREY_STEPS[raw_mode]
+        if transparent < step:  # A larger one has been rescaled, as newer Pillows do for grey.
+            image.info["transparency"] = transparent * step
     elif raw_mode == "RGB;16B":
         image.info["transparency"] = tuple(level >> 8 for level in transparent)
 
