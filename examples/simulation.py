@@ -3,8 +3,8 @@
 import numpy as np
 
 from demur.errors import DataError
-from demur.uncertainty.ood.score import p_values
-from demur.uncertainty.risk_control import GRID, safe_for_error
+from demur.uncertainty.ood.detector import p_values
+from demur.uncertainty.risk_control import THRESHOLD_GRID, safe_for_error
 
 RUNS = 200
 
@@ -27,8 +27,8 @@ def error_bounds(rate: float, images: int, overconfidence: float) -> dict[str, f
         return 1 - doubt, np.minimum(1, overconfidence * doubt)
 
     population, chance = draw(2_000_000)
-    risks = np.array([chance[population >= gamma].mean() for gamma in GRID])
-    shares = np.array([np.mean(population >= gamma) for gamma in GRID])
+    risks = np.array([chance[population >= gamma].mean() for gamma in THRESHOLD_GRID])
+    shares = np.array([np.mean(population >= gamma) for gamma in THRESHOLD_GRID])
     chosen = []
     for _ in range(RUNS):
         confidence, chance = draw(images)

@@ -80,17 +80,30 @@ from demur.bundle.store import read_bundle, write_bundle
 folder, one_step = sys.argv[1], sys.argv[2] == "True"
 if not one_step:  # As on a file system that cannot exchange two folders.
     storage._exchange = lambda *_: False
-old = replace(read_bundle(folder), arrays={"age": "old"}, origin=None)
+first = read_bundle(folder)
+
+
+def marked(age, mark):
+    manifest = first.manifest.model_copy(update={"labels": [age] * 10})
+    state = replace(first.state, true_probabilities=first.state.true_probabilities * 0 + mark)
+    return replace(first, manifest=manifest, state=state, origin=None)
+
+
+old = marked("old", 0)
+new = marked("new", 1)
 for fatal in itertools.count():
     write_bundle(folder, old, lambda _: "")
     if not os.fork():
         # Python reports each operation on a file just before it is done.
         steps = itertools.count()
         sys.addaudithook(lambda *_: next(steps) == fatal and os.kill(os.getpid(), signal.SIGKILL))
-        write_bundle(folder, replace(old, arrays={"age": "new"}), lambda _: "")
+        write_bundle(folder, new, lambda _: "")
         os._exit(0)
     _, killed = os.wait()
-    print(read_bundle(folder).arrays["age"])
+    found = read_bundle(folder)
+    age = found.manifest.labels[0]
+    assert found.state.true_probabilities[0] == ["old", "new"].index(age)
+    print(age)
     if not killed:
         break
 """

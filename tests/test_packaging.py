@@ -25,7 +25,11 @@ def test_an_installed_package_serves_digits_outside_the_checkout(source, tmp_pat
     install = [*PIP, "install", "--no-deps", "--no-build-isolation", "--target", site, package]
     subprocess.run(install, check=True)
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    where = [sys.executable, "-c", "import demur.bundle.store as b; print(b.artifacts_folder())"]
+    where = [
+        sys.executable,
+        "-c",
+        "import demur.bundle.locations as b; print(b.artifacts_folder())",
+    ]
     artifacts = Path(subprocess.check_output(where, text=True, **elsewhere).strip())
     assert artifacts.is_relative_to(site)
     with Server(command=[site / "bin/demur"], **elsewhere) as server:

@@ -71,12 +71,13 @@ def test_cuda_gives_the_cpus_answers(method, mnist, fashion):
 
 def test_outputs_left_on_the_device_give_the_same_verdicts(digits, mnist):
     pixels = np.array([example.source for example in mnist[:50]])[..., None]
-    in_place = list(map(torch.from_dlpack, digits.runner.run_on_device(pixels)))
-    found, expected = (
-        digits.head.judge(x, Options()) for x in (in_place, digits.runner.run(pixels))
-    )
+    method = digits.task.calibrated
+    in_place = digits.manifest.layout.read(digits.task.session.run_on_device(pixels), digits.device)
+    found = method.score(in_place, Options())
+    copied = digits.manifest.layout.read(digits.task.session.run(pixels), digits.device)
+    expected = method.score(copied, Options())
     assert found.pmf == pytest.approx(expected.pmf, abs=1e-6)
-    assert found.strangeness == pytest.approx(expected.strangeness, abs=1e-4)
+    assert found.ood_score == pytest.approx(expected.ood_score, abs=1e-4)
 
 
 def test_importing_is_lazy():

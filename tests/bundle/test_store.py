@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -9,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import demur
-from demur.bundle.contents import Bundle
 from demur.bundle.locations import artifacts_folder
 from demur.bundle.store import read_bundle, write_bundle
 from demur.errors import BundleError
-from demur.export.calibration import classification as calibration
+from demur.export.recipes import classification as recipe
 
 
 @pytest.fixture
@@ -36,20 +37,99 @@ def test_a_damaged_file_is_named(folder, name, harm):
         read_bundle(folder)
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"format": 3}, "format 3.*upgrade demur"),
-        ({"labels": 3}, "wrong at labels"),
-        ({"labels": list("abcdefghij")}, "changed after it was written"),
-        ({"graph": "../other.onnx"}, "wrong at graph"),
-    ],
-)
-def test_an_edited_manifest_is_refused(folder, change, cause):
+def edit_manifest(folder, change):
     file = folder / "manifest.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
-    with pytest.raises(BundleError, match=cause):
+
+
+def reseal(folder):
+    """Make the checksums and the version match what the folder now holds."""
+    fields = json.loads((folder / "manifest.json").read_text())
+    for name in fields["files"]:
+        fields["files"][name] = hashlib.sha256((folder / name).read_bytes()).hexdigest()
+    deciding = {name: fields[name] for name in fields.keys() - {"created", "version"}}
+    digest = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()
+    edit_manifest(folder, fields | {"version": digest[:8]})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"labels": 3}, {"labels": list("abcdefghij")}, {"graph": "../other.onnx"}, {"task": "other"}],
+)
+def test_an_edited_manifest_is_refused(folder, change):
+    edit_manifest(folder, change)
+    with pytest.raises(BundleError, match=r"damaged.*changed after it was written"):
         read_bundle(folder)
+
+
+@pytest.mark.parametrize(("field", "value"), [("labels", 3), ("graph", "../other.onnx")])
+def test_a_wrong_field_is_named_even_if_the_version_matches(folder, field, value):
+    edit_manifest(folder, {field: value})
+    reseal(folder)
+    with pytest.raises(BundleError, match=f"damaged.*wrong at {field}"):
+        read_bundle(folder)
+
+
+def test_a_newer_format_asks_for_an_upgrade_whatever_else_it_changes(folder):
+    edit_manifest(folder, {"format": 3, "labels": 3})
+    with pytest.raises(BundleError, match=r"format 3.*upgrade demur") as caught:
+        read_bundle(folder)
+    assert "damaged" not in str(caught.value)
+
+
+def test_an_unknown_task_asks_for_an_upgrade(folder):
+    edit_manifest(folder, {"task": "segmentation"})
+    reseal(folder)
+    with pytest.raises(BundleError, match=r"'segmentation'.*upgrade demur") as caught:
+        read_bundle(folder)
+    assert "damaged" not in str(caught.value)
+
+
+def stored_arrays(folder):
+    with np.load(folder / "head.npz") as archive:
+        return dict(archive)
+
+
+def refusal_of(folder, arrays):
+    np.savez(folder / "head.npz", **arrays)
+    reseal(folder)
+    with pytest.raises(BundleError, match="is damaged") as caught:
+        read_bundle(folder)
+    return str(caught.value)
+
+
+def test_any_missing_array_is_named(folder):
+    arrays = stored_arrays(folder)
+    assert "weights" in arrays
+    for missing in arrays:
+        others = {key: array for key, array in arrays.items() if key != missing}
+        assert f"the array {missing} is missing" in refusal_of(folder, others)
+
+
+def test_any_array_with_an_axis_too_many_is_named(folder):
+    arrays = stored_arrays(folder)
+    assert "weights" in arrays
+    for key, array in arrays.items():
+        assert f"the array {key} is shaped" in refusal_of(folder, arrays | {key: array[None]})
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "weights",
+        "blocks.eigenvalues",
+        "blocks.eigenvectors",
+        "calibration_scores",
+        "true_probabilities",
+        "ood.stored",
+        "ood.std",
+        "ood.gaussians.centre",
+        "ood.gaussians.widths",
+    ],
+)
+def test_an_array_that_is_too_short_is_named(folder, key):
+    arrays = stored_arrays(folder)
+    assert f"the array {key} is shaped" in refusal_of(folder, arrays | {key: arrays[key][1:]})
 
 
 def test_a_reader_sees_whole_bundles_while_they_are_replaced(folder):
@@ -58,7 +138,10 @@ def test_a_reader_sees_whole_bundles_while_they_are_replaced(folder):
     def rewrite():
         for step in range(1, 40):
             manifest = old.manifest.model_copy(update={"labels": [str(step)] * 10})
-            write_bundle(folder, Bundle("", manifest, old.graph, {"weights": step}), lambda _: "")
+            marks = np.full_like(old.state.true_probabilities, step)
+            state = replace(old.state, true_probabilities=marks)
+            new = replace(old, manifest=manifest, state=state, origin=None)
+            write_bundle(folder, new, lambda _: "")
 
     writer = threading.Thread(target=rewrite)
     writer.start()
@@ -66,7 +149,7 @@ def test_a_reader_sees_whole_bundles_while_they_are_replaced(folder):
     while writer.is_alive():
         bundle = read_bundle(folder)
         if bundle.manifest.version != old.manifest.version:
-            assert bundle.manifest.labels[0] == str(bundle.arrays["weights"])
+            assert int(bundle.manifest.labels[0]) == bundle.state.true_probabilities[0]
             seen.add(bundle.manifest.version)
     assert len(seen) > 1
     assert [path.name for path in folder.parent.iterdir()] == ["copy"]
@@ -106,7 +189,7 @@ def test_work_in_place_does_not_undo_a_newer_bundle(folder, mnist, monkeypatch, 
         newer.append(publish(folder, read_bundle(folder), "exported"))
         return ""
 
-    monkeypatch.setattr(calibration, "calibration_report", report_while_an_export_finishes)
+    monkeypatch.setattr(recipe, "calibration_report", report_while_an_export_finishes)
     with pytest.raises(BundleError, match="changed from version"):
         if command == "calibrate":
             demur.calibrate_bundle(folder, mnist[2000:2600], folder)

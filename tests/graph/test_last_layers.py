@@ -7,10 +7,10 @@ from onnxruntime import quantization
 
 from demur.datasets.example import Example
 from demur.errors import ModelError
-from demur.export.backbone.splitting import split_network
+from demur.export.backbone.splitting import headless_network
 from demur.export.sources.opening import open_model
 from demur.export.sources.source import Source
-from demur.runtime.session import Session
+from demur.runtime.backbone import Backbone
 from tests.networks import graph
 
 RANDOM = np.random.default_rng(0)
@@ -38,8 +38,8 @@ def network(ending, outputs="float[N, M] y"):
 
 
 def features(model, images=IMAGES):
-    extractor = split_network(Source(model), [Example("", x) for x in IMAGES], {}, layers=0)
-    return Session(extractor.graph).run(images)[1][:, -extractor.width :]
+    backbone = headless_network(Source(model), [Example("", x) for x in IMAGES], {})
+    return Backbone(backbone.graph, backbone.layout).run(images).features.numpy()
 
 
 @pytest.mark.parametrize(

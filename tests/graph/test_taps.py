@@ -41,7 +41,8 @@ def test_narrow_maps_keep_a_grid_in_either_layout(channels_last):
     model, taps = tapped(f"c = Conv(x, stem) {after}", **weights)
     nodes = Nodes("test")
     outputs = [tap.pooled(nodes) for tap in taps]
-    pixels, hidden = Session(cut(model, outputs, nodes.made).SerializeToString()).run(IMAGES)
+    pooled = Session(cut(model, outputs, nodes.made).SerializeToString()).run(IMAGES)
+    pixels, hidden = (pooled[name] for name in outputs)
     assert taps[1].channels_last == channels_last
     assert pixels == pytest.approx(IMAGES.reshape(3, 14, 2, 14, 3).mean((2, 4)).reshape(3, -1))
     quarters = IMAGES.reshape(3, 2, 14, 2, 21).mean((2, 4)).reshape(3, 4)

@@ -8,6 +8,7 @@ from demur.uncertainty.intervals import (
     variance_terms,
     weighted_variance,
 )
+from demur.uncertainty.variances import PredictiveMoments
 
 
 @pytest.mark.parametrize("coverage", [0.5, 0.9, 0.95])
@@ -27,7 +28,8 @@ def test_unknown_places_do_not_count():
 def test_the_weights_of_an_errors_variance_are_recovered():
     torch.manual_seed(0)
     total, mean = 4 * torch.rand(20_000, 2, 1) ** 2, torch.randn(20_000, 2, 1)
-    terms, weights = variance_terms(total, mean), torch.tensor([[1.0, 9], [2, 0.5], [0, 3]])
+    terms = variance_terms(PredictiveMoments(mean, data=total / 4, model=total * 3 / 4))
+    weights = torch.tensor([[1.0, 9], [2, 0.5], [0, 3]])
     errors = torch.randn(total.shape) * weighted_variance(weights, terms).sqrt()
     errors[::7] = torch.nan
     assert fit_variance_weights(errors, terms).numpy() == pytest.approx(weights.numpy(), abs=0.35)

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from demur.errors import DataError
-from demur.uncertainty.ood.score import p_values
+from demur.uncertainty.ood.detector import p_values
 from demur.uncertainty.risk_control import (
     THRESHOLD_GRID,
     TooFewImagesError,
@@ -18,7 +18,8 @@ from examples import simulation
 def test_p_values_count_the_image_and_its_ties():
     reference = np.array([1.0, 2.0, 2.0, 3.0])
     assert p_values(reference, np.array([0, 2, 2.5, 9])).tolist() == [1, 0.8, 0.4, 0.2]
-    assert p_values(reference, reference, among_them=True).tolist() == [0.8, 0.6, 0.6, 0.2]
+    all_of_them = np.ones(4, bool)
+    assert p_values(reference, reference, all_of_them).tolist() == [0.8, 0.6, 0.6, 0.2]
 
 
 @pytest.mark.parametrize("images", [150, 450, 3000])

@@ -72,11 +72,14 @@ class State:
 def reader_for(manifest: Manifest, arrays: Arrays) -> ArrayReader:
     """Return a reader that holds the arrays to the lengths that the manifest states."""
     layout = manifest.layout
+    taps = 1 + len(layout.tap_widths)  # The thumbnail is the first.
     lengths = {
         "one": 1,
         "outputs": len(manifest.labels),
         "features": layout.feature_width,
         "inputs": layout.feature_width + 1,
+        "taps": taps,
+        "signals": 2 * taps + 2,
         "noise_levels": len(NOISE_LEVELS),
         "familiarity_scores": manifest.familiarity_scores,
     }
@@ -85,7 +88,8 @@ def reader_for(manifest: Manifest, arrays: Arrays) -> ArrayReader:
 
 def read_common_state(manifest: Manifest, reader: ArrayReader) -> State:
     """Return the part of a bundle's state that every task has."""
-    score = _OOD_SCORE.read(reader, "ood")
+    widths = reader.array("ood.gaussians.widths", "taps")
+    score = _OOD_SCORE.read(reader.with_lengths(tap_values=int(widths.sum())), "ood")
     detector = OODDetector(score, reader.array(_CALIBRATION_SCORES, "familiarity_scores"))
     ledger = DataLedger({role: reader.array(key, key) for role, key in _LEDGER.items()})
     correction = None

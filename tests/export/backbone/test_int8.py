@@ -4,13 +4,12 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-import torch
 
 import demur
 from demur.errors import DemurError, ModelError
 from demur.predictor import Predictor
-from demur.runtime.session import Session
-from demur.uncertainty.laplace.covariance import BlockCovariance
+from demur.runtime.backbone import Backbone
+from demur.uncertainty.laplace.covariance import BlockCovariance, with_bias
 from tests import networks
 
 
@@ -95,18 +94,17 @@ def test_an_answer_does_not_depend_on_its_batch(int8, mnist, fashion):
 
 def test_the_covariance_comes_from_the_quantised_graph(int8, mlp_bundle, mnist):
     pixels = np.array([example.source for example in mnist[:1000]])[..., None]
+    posterior = int8.state.posterior
 
     def eigenvalues(bundle):
-        features = np.pad(
-            Session(bundle.graph).run(pixels)[1][:, -32:], [(0, 0), (0, 1)], constant_values=1
-        )
-        features = torch.from_numpy(features).double()
-        probabilities = (features @ torch.from_numpy(int8.arrays["weights"]).double().T).softmax(1)
+        output = Backbone(bundle.graph, bundle.manifest.layout).run(pixels)
+        features = with_bias(output.features.double())
+        probabilities = (features @ posterior.weights[0].double().T).softmax(1)
         return BlockCovariance.from_statistics(
             BlockCovariance.statistics(features, probabilities)
         ).eigenvalues.numpy()
 
-    stored = pytest.approx(int8.arrays["blocks.eigenvalues"], rel=1e-6, abs=1e-6)
+    stored = pytest.approx(posterior.last.eigenvalues.numpy(), rel=1e-6, abs=1e-6)
     assert eigenvalues(int8) == stored and eigenvalues(demur.read_bundle(mlp_bundle)) != stored
 
 
@@ -142,5 +140,5 @@ def test_the_limit_can_be_raised_and_the_callers_logging_is_left_alone(
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(mlp_onnx, mnist, tmp_path, options):
-    with pytest.raises(DemurError, match=r"--(precision|max-accuracy-loss)"):
+    with pytest.raises(DemurError, match=r"`(precision|max_accuracy_loss)`|precision='int8'"):
         export(mlp_onnx, mnist, tmp_path / "bundle", **options)

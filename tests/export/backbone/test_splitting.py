@@ -4,17 +4,17 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from demur.classifier import activations
 from scipy.special import softmax
 
 from demur.datasets.example import Example
 from demur.errors import ModelError
 from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.regression import regression_network
-from demur.export.backbone.splitting import split_network
+from demur.export.backbone.splitting import headless_network, split_network
 from demur.export.sources.opening import open_model
 from demur.export.sources.source import Source
-from demur.runtime.session import Session
+from demur.runtime.backbone import Backbone
+from demur.uncertainty.laplace.posterior import linear
 from tests.networks import graph
 
 RANDOM = np.random.default_rng(0)
@@ -43,9 +43,13 @@ def extracted(declared, body, opset=17, **options):
     return split_network(Source(model), [Example("", image) for image in IMAGES], options)
 
 
-def probabilities(extractor):
-    outputs, weights = Session(extractor.graph).run(IMAGES), torch.from_numpy(extractor.weights[0])
-    return activations(outputs, weights).logits.softmax(1).numpy()
+def output_of(network):
+    return Backbone(network.backbone.graph, network.backbone.layout).run(IMAGES)
+
+
+def probabilities(network):
+    logits = linear(output_of(network).features, torch.from_numpy(network.weights[0]))
+    return logits.softmax(1).numpy()
 
 
 @pytest.mark.parametrize(
@@ -97,17 +101,15 @@ def test_inputs(declared, body, logits):
 
 
 def test_a_batch_size_of_one_is_freed(caplog):
-    extractor = extracted(
-        "float[1, 3, 4, 4]", f"p = GlobalAveragePool(x) f = Reshape(p, row) {GEMM}"
-    )
-    assert probabilities(extractor) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
+    network = extracted("float[1, 3, 4, 4]", f"p = GlobalAveragePool(x) f = Reshape(p, row) {GEMM}")
+    assert probabilities(network) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
     assert "batch size is fixed" not in caplog.text
 
 
 def test_a_batch_size_that_cannot_be_freed_still_gives_each_image_its_own_answer(caplog):
     body = f"m = ReduceMean<axes = [0]>(x) p = GlobalAveragePool(m) f = Flatten(p) {GEMM}"
-    extractor = extracted("float[1, 3, 4, 4]", body)
-    assert probabilities(extractor) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
+    network = extracted("float[1, 3, 4, 4]", body)
+    assert probabilities(network) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
     assert "batch size is fixed" in caplog.text
 
 
@@ -120,14 +122,14 @@ def test_a_network_that_mixes_the_images_of_a_batch_is_refused():
 
 def test_scaling_and_channel_order_are_part_of_the_graph():
     mean, std = [100, 110, 120], [50, 60, 70]
-    extractor = extracted(NCHW, f"{POOL} {GEMM}", colour="bgr", scale=1, mean=mean, std=std)
+    network = extracted(NCHW, f"{POOL} {GEMM}", colour="bgr", scale=1, mean=mean, std=std)
     logits = (255 * POOLED[:, ::-1] - mean) / std @ W.T + B
-    assert probabilities(extractor) == pytest.approx(softmax(logits, axis=1), abs=1e-5)
+    assert probabilities(network) == pytest.approx(softmax(logits, axis=1), abs=1e-5)
 
 
 def test_an_old_opset():
-    extractor = extracted(NCHW, f"{POOL} {GEMM}", opset=7)
-    assert probabilities(extractor) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
+    network = extracted(NCHW, f"{POOL} {GEMM}", opset=7)
+    assert probabilities(network) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
 
 
 def test_a_head_that_is_not_linear_is_refused_by_its_node():
@@ -157,9 +159,9 @@ def test_external_weights_an_ancient_opset_and_a_label_output(tmp_path):
     text = f"(float[1, 3, 4, 4] x) => (int64[1, 1] best, float[1, 5] y) {{ {body} }}"
     model = graph(text.replace("(f, w, b)", "(f, w, bias)"), 6, w=W, bias=B[None])
     model.graph.node[2].attribute.append(onnx.helper.make_attribute("broadcast", 1))
-    _, extractor = from_file(model, tmp_path, save_as_external_data=True, size_threshold=0)
+    _, network = from_file(model, tmp_path, save_as_external_data=True, size_threshold=0)
     assert len(list(tmp_path.iterdir())) == 2
-    assert probabilities(extractor) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
+    assert probabilities(network) == pytest.approx(softmax(LOGITS, axis=1), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +170,8 @@ def test_external_weights_an_ancient_opset_and_a_label_output(tmp_path):
 def test_names_and_size_come_from_metadata(names, tmp_path):
     model = graph(f"(float[N, 3, H, W] x) => (float[N, 5] y) {{ {POOL} {GEMM} }}", **WEIGHTS)
     onnx.helper.set_model_props(model, {"names": names, "imgsz": "[8, 6]"})
-    source, extractor = from_file(model, tmp_path)
-    assert (source.names, extractor.preprocessing.shape) == (list("abcde"), (8, 6, 3))
+    source, network = from_file(model, tmp_path)
+    assert (source.names, network.backbone.preprocessing.shape) == (list("abcde"), (8, 6, 3))
 
 
 def test_inner_layers_give_their_weights_inputs_and_slopes():
@@ -177,12 +179,12 @@ def test_inner_layers_give_their_weights_inputs_and_slopes():
     inner = "m = MatMul(f, wt) a = Add(m, b) s = Sigmoid(a) h = Mul(a, s)"
     model = graph(f"({NCHW} x) => (float[N, 3] y) {{ {POOL} {inner} y = Gemm(h, w) }}", **WEIGHTS)
     examples = [Example("", image) for image in IMAGES]
-    extractor = split_network(Source(model), examples, {}, layers=2)
-    _, _, inputs, slopes = Session(extractor.graph).run(IMAGES)
+    network = split_network(Source(model), examples, {}, layers=2)
+    (layer,) = output_of(network).inner
     sigmoid = 1 / (1 + np.exp(-LOGITS))
-    assert extractor.weights[1][:, :-1] == pytest.approx(W)
-    assert inputs == pytest.approx(POOLED, abs=1e-6)
-    assert slopes == pytest.approx(sigmoid * (1 + LOGITS * (1 - sigmoid)), abs=1e-3)
+    assert network.weights[1][:, :-1] == pytest.approx(W)
+    assert layer.inputs.numpy() == pytest.approx(POOLED, abs=1e-6)
+    assert layer.slopes.numpy() == pytest.approx(sigmoid * (1 + LOGITS * (1 - sigmoid)), abs=1e-3)
     with pytest.raises(ModelError, match=r"Flatten node 'f'.*at most 2"):
         split_network(Source(model), examples, {}, layers=3)
 
@@ -192,8 +194,8 @@ def test_of_an_embedding_and_an_answer_the_answer_is_taken():
     model = graph(
         f"({NCHW} x) => ({outputs}) {{ {POOL} e = Gemm(f, wt) y = Gemm(e, w) }}", **WEIGHTS
     )
-    extractor = split_network(Source(model), [Example("", image) for image in IMAGES], {})
-    assert extractor.weights[0].shape == (3, 6)
+    network = split_network(Source(model), [Example("", image) for image in IMAGES], {})
+    assert network.weights[0].shape == (3, 6)
 
 
 def test_an_answer_that_is_turned_round_is_refused():
@@ -202,40 +204,40 @@ def test_an_answer_that_is_turned_round_is_refused():
 
 
 def test_a_lone_logit_squeezed_to_a_scalar():
-    extractor = extracted(
-        "float[1, 3, 4, 4]", f"{POOL} z = Gemm<transB = 1>(f, one) y = Squeeze(z)"
-    )
-    assert probabilities(extractor) == pytest.approx(
-        softmax(POOLED @ W[:1].T * [0, 1], 1), abs=1e-5
-    )
+    network = extracted("float[1, 3, 4, 4]", f"{POOL} z = Gemm<transB = 1>(f, one) y = Squeeze(z)")
+    assert probabilities(network) == pytest.approx(softmax(POOLED @ W[:1].T * [0, 1], 1), abs=1e-5)
 
 
 def test_inner_layers_in_float16():
     body = f"{POOL} a = Gemm(f, wt, b) h = Relu(a) y = Gemm(h, w)"
     halves = {name: WEIGHTS[name].astype(np.float16) for name in ("w", "wt", "b")}
     model = graph(f"(float16[N, 3, 4, 4] x) => (float16[N, 3] y) {{ {body} }}", **halves)
-    extractor = split_network(Source(model), [Example("", image) for image in IMAGES], {}, layers=2)
-    assert Session(extractor.graph).run(IMAGES)[3] == pytest.approx(1.0 * (LOGITS > 0), abs=1e-3)
+    network = split_network(Source(model), [Example("", image) for image in IMAGES], {}, layers=2)
+    (layer,) = output_of(network).inner
+    assert layer.slopes.numpy() == pytest.approx(1.0 * (LOGITS > 0), abs=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("published", "options", "layers", "geometry"),
+    ("published", "options", "new_head", "geometry"),
     [
-        ("crop", {}, 0, ("stretch", None)),
-        ("stretch", {}, 0, ("stretch", None)),
-        ("stretch", {"fit": "stretch"}, 0, ("stretch", None)),
-        ("crop", {"fit": "pad"}, 0, ("pad", None)),
-        ("crop", {"fit": "crop"}, 0, ("crop", 6)),
-        ("stretch", {"fit": "crop"}, 0, ("crop", 6)),
-        ("crop", {"resize": 5}, 0, ("crop", 5)),
-        ("crop", {}, 1, ("crop", 6)),
+        ("crop", {}, True, ("stretch", None)),
+        ("stretch", {}, True, ("stretch", None)),
+        ("stretch", {"fit": "stretch"}, True, ("stretch", None)),
+        ("crop", {"fit": "pad"}, True, ("pad", None)),
+        ("crop", {"fit": "crop"}, True, ("crop", 6)),
+        ("stretch", {"fit": "crop"}, True, ("crop", 6)),
+        ("crop", {"resize": 5}, True, ("crop", 5)),
+        ("crop", {}, False, ("crop", 6)),
     ],
 )
-def test_a_new_head_sees_the_whole_frame_by_default(published, options, layers, geometry):
+def test_a_new_head_sees_the_whole_frame_by_default(published, options, new_head, geometry):
     model = graph(f"({NCHW} x) => (float[N, 5] y) {{ {POOL} {GEMM} }}", **WEIGHTS)
     source = Source(model, {"size": 4, "fit": published, "resize": 6, "mean": 0.5})
     examples = [Example("", image) for image in IMAGES]
-    preprocessing = split_network(source, examples, options, layers).preprocessing
+    if new_head:
+        preprocessing = headless_network(source, examples, options).preprocessing
+    else:
+        preprocessing = split_network(source, examples, options).backbone.preprocessing
     assert (preprocessing.fit, preprocessing.resize) == geometry
     assert preprocessing.mean == (0.5,)
 
@@ -251,9 +253,9 @@ def test_a_new_head_sees_the_whole_frame_by_default(published, options, layers, 
     ],
 )
 def test_a_crop_that_is_not_square_keeps_all_that_its_shape_allows(height, width, columns, rows):
-    extractor = extracted("float[N, 3, H, W]", f"{POOL} {GEMM}", fit="crop", size=(100, 200))
+    network = extracted("float[N, 3, H, W]", f"{POOL} {GEMM}", fit="crop", size=(100, 200))
     x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
-    found = extractor.preprocessing.pixels(np.stack([x, y, y], 2).round().astype(np.uint8))
+    found = network.backbone.preprocessing.pixels(np.stack([x, y, y], 2).round().astype(np.uint8))
     assert found[0, [0, -1], 0].tolist() == pytest.approx(columns, abs=2)
     assert found[[0, -1], 0, 1].tolist() == pytest.approx(rows, abs=2)
 
@@ -270,9 +272,9 @@ def test_a_multi_label_network_is_only_a_backbone_or_a_regressor(outputs, ending
     text = f"({NCHW} x) => ({outputs}) {{ {POOL} z = Gemm(f, wt, b) {ending} }}"
     source = Source(graph(text, **WEIGHTS))
     examples = [Example("", image) for image in IMAGES]
-    with pytest.raises(ModelError, match=r"multi-label.*Sigmoid node.*--new-head"):
+    with pytest.raises(ModelError, match=r"multi-label.*Sigmoid node.*`new_head`"):
         split_network(source, examples, {})
-    assert split_network(source, examples, {}, layers=0).width == 3
+    assert headless_network(source, examples, {}).layout.feature_width == 3
     assert regression_network(prepare_network(source, examples, {}, passes=True)).shape == [5]
 
 
@@ -289,12 +291,12 @@ def test_the_standard_image_metadata_is_followed(pixel_format, pixel_range, inpu
     model = graph(f"({NCHW} x) => (float[N, 5] y) {{ {POOL} {GEMM} }}", **WEIGHTS)
     metadata = {"Image.BitmapPixelFormat": pixel_format, "Image.NominalPixelRange": pixel_range}
     onnx.helper.set_model_props(model, metadata)
-    _, extractor = from_file(model, tmp_path)
-    assert Session(extractor.graph).run(IMAGES)[1][:, -3:] == pytest.approx(inputs, abs=1e-3)
+    _, network = from_file(model, tmp_path)
+    assert output_of(network).features.numpy() == pytest.approx(inputs, abs=1e-3)
 
 
 @pytest.mark.parametrize(("size", "fit"), [("[8, 8]", "crop"), ("[8, 6]", "stretch")])
 def test_yolo_crops_only_to_a_square(size, fit, tmp_path):
     model = graph(f"(float[N, 3, H, W] x) => (float[N, 5] y) {{ {POOL} {GEMM} }}", **WEIGHTS)
     onnx.helper.set_model_props(model, {"author": "Ultralytics", "imgsz": size})
-    assert from_file(model, tmp_path)[1].preprocessing.fit == fit
+    assert from_file(model, tmp_path)[1].backbone.preprocessing.fit == fit

@@ -7,6 +7,7 @@ from demur.errors import ModelError
 from demur.graph.adf import conversion
 from demur.graph.adf.curves import SMOOTH
 from demur.graph.editing import Nodes, addition
+from demur.runtime.mc_dropout import MEAN, VARIANCE
 from demur.runtime.session import Session
 from tests import networks
 
@@ -125,12 +126,13 @@ class Converted:
 
     def moments(self, std, image=IMAGE):
         """The original output too."""
-        return [part[0] for part in self._adf.run(image, np.float32([std**2]))]
+        outputs = self._adf.run(image, np.float32([std**2]))
+        return [outputs[name][0] for name in ("y", MEAN, VARIANCE)]
 
     def sampled(self, std):
         """The mean, the variance, and the variance's standard error."""
         noise = np.random.default_rng(1).standard_normal((DRAWS, *SHAPE), np.float32)
-        (outputs,) = self._original.run(IMAGE + std * noise)
+        outputs = self._original.run(IMAGE + std * noise)["y"]
         squares = (outputs - (mean := outputs.mean(0, np.float64))) ** 2
         return mean, squares.mean(0), squares.std(0) / DRAWS**0.5
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from demur.details import prediction_set
 
 import demur
 from demur.datasets.example import Example
 from demur.errors import DemurError
+from demur.tasks.classification.details import prediction_set
 
 
 def test_the_logits_gaussian_is_what_the_votes_are_drawn_from(mlp_bundle, mnist):
@@ -40,9 +40,10 @@ def test_sets_meet_their_coverage_over_random_splits(mlp_bundle, mnist, coverage
     random, shares = np.random.default_rng(0), []
     for _ in range(200):
         calibration, test = np.split(random.permutation(len(unseen)), [199])
-        predictor.head.true_probabilities = -np.sort(-truths[calibration])
-        sets = (prediction_set(predictor.head, answers[row]["pmf"], coverage) for row in test[:100])
-        shares += [unseen[row].label in members for row, members in zip(test, sets, strict=False)]
+        descending = -np.sort(-truths[calibration])
+        for row in test[:100]:
+            members = prediction_set(np.array(answers[row]["pmf"]), coverage, descending)
+            shares.append(int(unseen[row].label) in members)
     assert np.mean(shares) == pytest.approx(coverage, abs=0.006)
 
 

@@ -1,13 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from demur.classifier import activations
-from demur.fusion import _Seen
 from PIL import Image
 
 import demur
 from demur.bundle.locations import artifacts_folder
 from demur.errors import DemurError
+from demur.predictor import Predictor
+from demur.schema import Options
+from demur.tasks.classification.fusion import Frames, Opinion
 from demur.uncertainty.laplace.covariance import with_bias
 from demur.uncertainty.laplace.fusion import as_covariance, pool_gaussians
 
@@ -35,15 +38,21 @@ def test_unfamiliar_views_are_left_out_and_reported(digits, fashion):
 
 
 def test_the_covariance_holds_the_terms_between_views(digits, mnist):
-    seen = _Seen(digits, [e.source[..., None] for e in mnist[:3]])
+    method = digits.task.calibrated
+    output = method.run_network(np.array([e.source[..., None] for e in mnist[:3]]), Options())
+    scores = method.score(output, Options())
+    used = np.ones(3, bool)
+    opinion = Opinion(digits.task, Frames(output, [0, 1, 2]), scores, ~used)
+
     sampling = digits.manifest.sampling
-    features = with_bias(activations(seen._outputs, digits.head.weights).features).double()
-    (curvature,) = digits.head.posterior.last.statistics_so_far()
+    features = with_bias(output.features).double()
+    (curvature,) = method.head.posterior.last.statistics_so_far()
     posterior = (curvature.double() + sampling.prior_precision * torch.eye(65)).inverse()
-    shares = torch.tensor(seen.verdicts.pmf.max(1) * seen.used)
+    shares = torch.tensor(scores.confidence)
     expected = torch.einsum("i,ia,mab,jb,j->m", shares, features, posterior, features, shares)
     expected *= sampling.scale / sampling.temperature**2 / shares.sum() ** 2
-    assert seen.gaussian()[1][0].square().numpy() == pytest.approx(expected.numpy(), rel=0.01)
+    variances = opinion.gaussian(used).root[0].square()
+    assert variances.numpy() == pytest.approx(expected.numpy(), rel=0.01)
 
 
 def test_classifiers_are_pooled_as_independent():
@@ -77,8 +86,9 @@ def test_five_views_beat_one(digits, mnist):
 
 
 def test_what_cannot_be_fused(digits):
-    other = demur.load()
-    other.manifest = other.manifest.model_copy(update={"labels": list("abcdefghij")})
+    bundle = demur.read_bundle()
+    manifest = bundle.manifest.model_copy(update={"labels": list("abcdefghij")})
+    other = Predictor(replace(bundle, manifest=manifest))
     for models, views, options, cause in [
         ([digits, other], [SEVEN], {}, "same labels"),
         (digits, [], {}, "at least one"),

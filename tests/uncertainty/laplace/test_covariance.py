@@ -1,13 +1,16 @@
 """The structured forms against dense autograd Jacobians, in float64."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
-from demur.uncertainty.activations import Activations
 from torch.testing import assert_close
 
 import demur
 from demur.uncertainty.laplace.covariance import COVARIANCES, KroneckerCovariance, with_bias
-from demur.uncertainty.laplace.posterior import InnerCovariance, Posterior, statistics
+from demur.uncertainty.laplace.curvature import Curvature
+from demur.uncertainty.laplace.posterior import InnerActivation, InnerCovariance, inner_jacobians
 
 CLASSES, PRIOR = 4, 0.7
 CENTRING = torch.eye(CLASSES).double() - 1 / CLASSES
@@ -30,11 +33,11 @@ class Network:
         return with_bias(inputs[-1]) @ weights[0].T, inputs[::-1]
 
     def activations(self, x, layers):
-        logits, inputs = self.forward(self.weights, x)
+        _, inputs = self.forward(self.weights, x)
         inner = [
-            t for depth in range(1, layers) for t in (inputs[depth], 1 - inputs[depth - 1] ** 2)
+            InnerActivation(inputs[depth], 1 - inputs[depth - 1] ** 2) for depth in range(1, layers)
         ]
-        return Activations(None, None, inputs[0], logits, inner)
+        return SimpleNamespace(features=inputs[0], inner=inner)
 
     def jacobians(self, x, depth=0):
         """[images, classes, outputs, inputs], for one layer's weights."""
@@ -46,15 +49,11 @@ class Network:
         return (p * (1 - p)).sqrt()[..., None, None] * self.jacobians(x, depth)
 
     def posterior(self, form, layers=1):
-        parts = [
-            statistics(self.activations(x, layers), self.weights, [form])
-            for x in self.training.split(16)
-        ]
-        last, *inner = (
-            tuple(map(sum, zip(*part, strict=True))) for part in zip(*parts, strict=True)
-        )
-        inner = list(map(InnerCovariance.from_statistics, inner))
-        return Posterior(self.weights[:layers], COVARIANCES[form].from_statistics(last), inner)
+        curvature = Curvature(self.weights[:layers], form)
+        for x in self.training.split(16):
+            curvature.add(self.activations(x, layers))
+        # A posterior keeps its weights in float32.
+        return replace(curvature.posterior(), weights=self.weights[:layers])
 
     def logit_covariance(self, form, layers=1):
         posterior = self.posterior(form, layers)
@@ -140,7 +139,13 @@ def test_several_layers_equal_their_dense_matrices(network, layers):
 @pytest.mark.parametrize("form", COVARIANCES)
 def test_every_form_gives_its_statistics_back(network, form):
     posterior = network.posterior(form, layers=2)
-    expected = statistics(network.activations(network.training, 2), network.weights, [form])
+    images = network.activations(network.training, 2)
+    probabilities = network.forward(network.weights, network.training)[0].softmax(1)
+    (jacobian,) = inner_jacobians(images.inner, network.weights)
+    expected = [
+        COVARIANCES[form].statistics(with_bias(images.features), probabilities),
+        InnerCovariance.statistics(jacobian, probabilities),
+    ]
     found = [part.statistics_so_far() for part in (posterior.last, *posterior.inner)]
     assert_close(found, expected, **EXACT)
 

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 
 from demur.uncertainty.laplace.covariance import COVARIANCES, with_bias
 from demur.uncertainty.laplace.predictive import mean_softmax, standard_noise, vote_shares
-from demur.uncertainty.ood.score import p_values
+from demur.uncertainty.ood.detector import p_values
 from demur.uncertainty.risk_control import upper_bound
 
 

@@ -22,14 +22,22 @@ class OODDetector:
         return Scores(ood_score, self.p_values(ood_score))
 
     def p_values(self, ood_score: Floats, among_them: Mask | None = None) -> Floats:
-        """Return (1 + the calibration scores that are at least as large) / (n + 1).
+        """Return the familiarity of some scores. The arguments are those of `p_values`."""
+        return p_values(self.calibration_scores, ood_score, among_them)
 
-        Args:
-            ood_score: Some images' scores.
-            among_them: Which of these are calibration scores, and so must not count twice.
-        """
-        count = len(self.calibration_scores)
-        ranks = count + 1 - self.calibration_scores.searchsorted(ood_score)
-        if among_them is not None:
-            ranks[among_them] -= 1
-        return ranks / (count + 1)
+
+def p_values(
+    calibration_scores: Floats, ood_score: Floats, among_them: Mask | None = None
+) -> Floats:
+    """Return (1 + the calibration scores that are at least as large) / (n + 1).
+
+    Args:
+        calibration_scores: Those of n familiar images, ascending.
+        ood_score: Some images' scores.
+        among_them: Which of these are calibration scores, and so must not count twice.
+    """
+    count = len(calibration_scores)
+    ranks = count + 1 - calibration_scores.searchsorted(ood_score)
+    if among_them is not None:
+        ranks[among_them] -= 1
+    return ranks / (count + 1)
