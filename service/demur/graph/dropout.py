@@ -12,19 +12,10 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from demur.errors import ModelError
-from demur.graph.editing import (
-    Nodes,
-    addition,
-    attributes_of,
-    cut,
-    inputs_of,
-    node_title,
-    shapes_of,
-    varying_tensors,
-)
+from demur.graph.editing import Nodes, addition, cut, shapes_of
 from demur.graph.inputs import PIXELS, network_input
 from demur.graph.symbols import Symbol
-from demur.graph.wiring import producers_of
+from demur.graph.wiring import attributes_of, inputs_of, node_title, producers_of, varying_tensors
 from demur.runtime.mc_dropout import PASSES
 
 MASKS = "demur/masks"

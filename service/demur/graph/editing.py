@@ -1,95 +1,93 @@
 """The small steps that graph edits are made of."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
+from demur.graph.wiring import inputs_of, needed_for
 from demur.runtime.session import Session
 
 
 class Nodes:
-    """New nodes, with names that cannot collide with the network's."""
+    """New nodes, with names that cannot collide with the network's.
+
+    Args:
+        scope: A name that no other set of new nodes in the same graph has.
+    """
 
     def __init__(self, scope: str) -> None:
         self._scope = scope
         self.made: list[NodeProto] = []
 
     def add(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        name = f"demur/{self._scope}/{len(self.made)}"
-        self.made.append(helper.make_node(operator, inputs, [output or name], name, **attributes))
-        return output or name
+        """Add a node with one output, and return that output's name."""
+        name = self._next_name()
+        output = output or name
+        self.made.append(helper.make_node(operator, inputs, [output], name, **attributes))
+        return output
 
     def repeat(self, node: NodeProto, inputs: Sequence[str], **attributes: Any) -> list[str]:
-        """The same operation on other inputs. Returns its outputs."""
-        name = f"demur/{self._scope}/{len(self.made)}"
-        outputs = [old and f"{name}/{index}" for index, old in enumerate(node.output)]
+        """Add the same operation on other inputs, and return its outputs' names.
+
+        Args:
+            node: The node to copy.
+            inputs: The copy's.
+            attributes: Any that are to differ from the original's.
+        """
+        name = self._next_name()
+        # An optional output that is left out has an empty name, and stays left out.
+        outputs = [f"{name}/{index}" if old else "" for index, old in enumerate(node.output)]
         copy = helper.make_node(
-            node.op_type, inputs, outputs, name, None, node.domain, **attributes
+            node.op_type, inputs, outputs, name, domain=node.domain, **attributes
         )
         copy.attribute.extend(old for old in node.attribute if old.name not in attributes)
         self.made.append(copy)
         return outputs
 
     def constant(self, values: Any, dtype: type[np.generic], output: str | None = None) -> str:
-        return self.add(
-            "Constant", output=output, value=numpy_helper.from_array(np.asarray(values, dtype))
-        )
+        """Add a constant tensor, and return its name."""
+        tensor = numpy_helper.from_array(np.asarray(values, dtype))
+        return self.add("Constant", output=output, value=tensor)
+
+    def _next_name(self) -> str:
+        return f"demur/{self._scope}/{len(self.made)}"
 
 
 def copied(model: ModelProto) -> ModelProto:
+    """Return a deep copy of a model."""
     copy = ModelProto()
     copy.CopyFrom(model)
     return copy
 
 
 def replace_all(field: Any, items: Sequence[Any]) -> None:
-    """Protobuf's repeated fields cannot be assigned to."""
-    items = list(items)
+    """Set the contents of a repeated field, which protobuf does not let one assign to."""
+    items = list(items)  # They may be the field's own.
     del field[:]
     field.extend(items)
 
 
-def inputs_of(node: NodeProto) -> Iterator[str]:
-    """The node's inputs, with those that its branches and loop bodies read."""
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from inputs_of(inner)
-
-
-def varying_tensors(model: ModelProto) -> set[str]:
-    """The tensors that depend on the image's content."""
-    varying = {model.graph.input[0].name}
-    for node in model.graph.node:
-        # Of its second input, CastLike reads only the type.
-        read = node.input[:1] if node.op_type == "CastLike" else inputs_of(node)
-        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(read):
-            varying.update(filter(None, node.output))
-    return varying
-
-
-def needed_for(outputs: Sequence[str], nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.output):
-            kept.append(node)
-            needed.update(inputs_of(node))
-    return kept[::-1]
-
-
 def cut(model: ModelProto, outputs: Sequence[str], added: Sequence[NodeProto] = ()) -> ModelProto:
-    """A copy that computes `outputs` and nothing else."""
+    """Return a copy of a model that computes some tensors and nothing else.
+
+    Args:
+        model: The original.
+        outputs: The tensors' names.
+        added: New nodes, which follow the model's own.
+    """
     kept = needed_for(outputs, [*model.graph.node, *added])
-    needed = {*outputs, *(name for node in kept for name in inputs_of(node))}
+    needed = set(outputs)
+    for node in kept:
+        needed.update(inputs_of(node))
     graph = helper.make_graph(
-        kept,
-        model.graph.name,
-        model.graph.input,
-        [ValueInfoProto(name=name) for name in outputs],
-        [weights for weights in model.graph.initializer if weights.name in needed],
+        nodes=kept,
+        name=model.graph.name,
+        inputs=model.graph.input,
+        outputs=[ValueInfoProto(name=name) for name in outputs],
+        initializer=[weights for weights in model.graph.initializer if weights.name in needed],
     )
     return helper.make_model(
         graph,
@@ -102,37 +100,34 @@ def cut(model: ModelProto, outputs: Sequence[str], added: Sequence[NodeProto] = 
 def addition(
     nodes: Sequence[NodeProto], inputs: Sequence[ValueInfoProto], outputs: Sequence[str]
 ) -> ModelProto:
-    """More of a graph, which may read its tensors and weights.
+    """Return more of a graph, which may read that graph's tensors and weights.
 
     Protobuf merges messages that are joined end to end, so the bytes of a model and then those of
     an addition are a whole model, and no weights are stored twice.
+
+    Args:
+        nodes: The new nodes.
+        inputs: The inputs that the model gains.
+        outputs: The names of the outputs that it gains.
     """
-    ends = [ValueInfoProto(name=name) for name in outputs]
-    return ModelProto(graph=GraphProto(node=needed_for(outputs, nodes), input=inputs, output=ends))
+    declared = [ValueInfoProto(name=name) for name in outputs]
+    graph = GraphProto(node=needed_for(outputs, nodes), input=inputs, output=declared)
+    return ModelProto(graph=graph)
 
 
 def probe(model: ModelProto, names: Sequence[str], *inputs: NDArray[Any]) -> list[NDArray[Any]]:
-    """The values that the named tensors take for a batch."""
-    outputs = Session(cut(model, names).SerializeToString()).run(*inputs)
-    return [outputs[name] for name in names]
+    """Return the values that the named tensors take for a batch."""
+    session = Session(cut(model, names).SerializeToString())
+    values = session.run(*inputs)
+    return [values[name] for name in names]
 
 
 def shapes_of(
     model: ModelProto, names: Sequence[str], *inputs: NDArray[Any]
 ) -> dict[str, tuple[int, ...]]:
+    """Return the shapes that the named tensors take for a batch, without keeping their values."""
     nodes = Nodes("shapes")
-    outputs = [nodes.add("Shape", name) for name in names]
-    shapes = Session(cut(model, outputs, nodes.made).SerializeToString()).run(*inputs)
-    pairs = zip(names, outputs, strict=True)
-    return {name: tuple(shapes[output].tolist()) for name, output in pairs}
-
-
-def node_title(node: NodeProto) -> str:
-    """One of demur's copies goes by its original's name."""
-    name = node.doc_string if node.name.startswith("demur/") else node.name
-    name = name or node.output[0]
-    return f"{node.op_type} node {name!r}"
-
-
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    outputs = {name: nodes.add("Shape", name) for name in names}
+    session = Session(cut(model, list(outputs.values()), nodes.made).SerializeToString())
+    shapes = session.run(*inputs)
+    return {name: tuple(shapes[output].tolist()) for name, output in outputs.items()}

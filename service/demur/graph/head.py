@@ -10,10 +10,17 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto
 
 from demur.errors import ModelError
-from demur.graph.editing import Nodes, attributes_of, needed_for, node_title, probe, varying_tensors
+from demur.graph.editing import Nodes, probe
 from demur.graph.inputs import fixed_batch_size, resized_batch
 from demur.graph.operators import AVERAGES, LINEAR_OPERATORS, LINK_FUNCTIONS, RESHAPES
-from demur.graph.wiring import output_names, producers_of
+from demur.graph.wiring import (
+    attributes_of,
+    needed_for,
+    node_title,
+    output_names,
+    producers_of,
+    varying_tensors,
+)
 from demur.system.spelling import option
 
 _ANSWER_NAME = re.compile("logit|prob|score", re.IGNORECASE)

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto
 
 from demur.errors import ModelError
-from demur.graph.editing import Nodes, varying_tensors
+from demur.graph.editing import Nodes
 from demur.graph.head import linear_weights
+from demur.graph.wiring import varying_tensors
 from demur.system.spelling import option
 
 _ELEMENTWISE = frozenset(

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from demur.errors import ModelError
-from demur.graph.editing import Nodes, attributes_of, copied, replace_all
+from demur.graph.editing import Nodes, copied, replace_all
+from demur.graph.wiring import attributes_of
 
 PIXELS = "demur/pixels"
 _FRAMES = "demur/frames"

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto
 
 from demur.errors import ModelError
-from demur.graph.editing import Nodes, copied, needed_for, node_title
+from demur.graph.editing import Nodes, copied
 from demur.graph.operators import AVERAGES, LINK_FUNCTIONS, RESHAPES, STANDARD_DOMAINS
 from demur.graph.tracing import TracedGraph
-from demur.graph.wiring import output_names
+from demur.graph.wiring import needed_for, node_title, output_names
 from demur.system.spelling import option
 
 _CONVOLUTIONS = frozenset({"Conv", "QLinearConv", "ConvInteger"})

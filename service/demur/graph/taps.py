@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto
 
-from demur.graph.editing import Nodes, cut, inputs_of, probe, varying_tensors
+from demur.graph.editing import Nodes, cut, probe
 from demur.graph.inputs import PIXELS
 from demur.graph.operators import LINEAR_OPERATORS
+from demur.graph.wiring import inputs_of, varying_tensors
 
 _RELATIVE_DEPTHS = (0.25, 0.5, 0.75, 0.875)
 _GRID_VALUES = 200

@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto
 
-from demur.graph.editing import inputs_of, probe
+from demur.graph.editing import probe
 from demur.graph.inputs import fixed_batch_size, resized_batch
-from demur.graph.wiring import producers_of
+from demur.graph.wiring import inputs_of, producers_of
 
 
 class TracedGraph:

@@ -36,6 +36,12 @@ def option(keyword: str, value: object = None) -> str:
     return f"{keyword}={value!r}"
 
 
+def options(**values: object) -> str:
+    """Spell several options with their values, ready to be pasted into a command or a call."""
+    separator = " " if on_command_line() else ", "
+    return separator.join(option(keyword, value) for keyword, value in values.items())
+
+
 def _as_flag(keyword: str, value: object) -> str:
     flag = "--" + keyword.replace("_", "-")
     if value is None or value is True:

@@ -32,7 +32,7 @@ def test_a_new_head_has_one_class_for_each_thing_meant(tmp_path, labels, expecte
 )
 def test_doubtful_labels_are_classes_only_when_named(tmp_path, labels, cause):
     sets = sets_labelled(tmp_path, *labels)
-    with pytest.raises(DataError, match=f"{cause}.*--labels"):
+    with pytest.raises(DataError, match=f"{cause}.*`labels`"):
         new_classes(sets, None)
     classes = new_classes(sets, labels)
     assert [labels[n] for n in classes.indices_of(sets.data)] == [e.label for e in sets.data]
@@ -54,7 +54,7 @@ def nested_sets(folder, tops, inner):
 
 def test_folders_that_hold_the_same_folders_are_classes_only_when_named(tmp_path):
     sets = nested_sets(tmp_path, ["lernen", "probe"], ["cat", "dog"])
-    with pytest.raises(DataError, match=r"'lernen', 'probe'.*may be splits.*--labels"):
+    with pytest.raises(DataError, match=r"'lernen', 'probe'.*may be splits.*`labels`"):
         new_classes(sets, None)
     assert new_classes(sets, ["lernen", "probe"]).names == ["lernen", "probe"]
 

@@ -14,6 +14,7 @@ from demur.export.backbone.splitting import split_network
 from demur.export.checks.classes import trained_classes
 from demur.export.fitting.splits import Sets
 from demur.export.sources.source import Source
+from demur.system.spelling import command_line_spelling
 from tests import networks
 from tests.files import write_folder
 
@@ -57,25 +58,25 @@ def test_forgotten_scaling_stops_export_with_options_that_work(
 
 def test_a_forgotten_crop_stops_export(export, mlp, mnist):
     wide = [replace(e, source=np.pad(e.source, ((0, 0), (14, 14)))) for e in mnist[1000:1600]]
-    with pytest.raises(ModelError, match="\n  --fit crop\n"):
+    with pytest.raises(ModelError, match="\n  fit='crop'\n"):
         export(mlp, wide)
 
 
 def test_an_untrained_network_stops_export_unless_that_is_expected(export):
     torch.manual_seed(0)
     untrained = networks.mlp()
-    with pytest.raises(ModelError, match=r"near chance.*--weights"):
+    with pytest.raises(ModelError, match=r"near chance.*`weights`"):
         export(untrained)
     assert export(untrained, expect_accuracy=0).manifest.calibration.accuracy < 0.3
 
 
 def test_two_swapped_classes_stop_export(export, mlp):
-    with pytest.raises(ModelError, match=r"'0' comes out as '1'.*--labels"):
+    with pytest.raises(ModelError, match=r"'0' comes out as '1'.*`labels`"):
         export(mlp, labels=list("1023456789"))
 
 
 def test_expected_accuracy(export, mlp, tmp_path):
-    with pytest.raises(ModelError, match=r"below --expect-accuracy 0\.99"):
+    with pytest.raises(ModelError, match=r"below expect_accuracy=0\.99"):
         export(mlp, expect_accuracy=0.99)
     assert not (tmp_path / "b").exists()
     assert export(mlp, expect_accuracy=0.8).manifest.calibration.accuracy >= 0.8
@@ -85,10 +86,13 @@ def test_a_hubs_preprocessing_is_not_trusted_for_the_users_weights(mlp, mnist):
     published = {"mean": (0.5,), "std": (0.5,), "fit": "crop", "resize": 36}
     source = Source(networks.mlp_graph(mlp), published, retrained=True)
     sets = Sets(mnist[1000:1600], None)
-    with pytest.raises(
-        ModelError, match=r"\n  --fit stretch --mean 0\.0 --std 1\.0 --size 28x28\n"
-    ):
-        trained_classes(split_network(source, sets.data, {}), sets, None, check_accuracy=True)
+    network = split_network(source, sets.data, {})
+    flags = r"\n  --fit stretch --mean 0\.0 --std 1\.0 --size 28x28\n"
+    with command_line_spelling(), pytest.raises(ModelError, match=flags):
+        trained_classes(network, sets, None, check_accuracy=True)
+    keywords = r"\n  fit='stretch', mean=\(0\.0,\), std=\(1\.0,\), size=\(28, 28\)\n"
+    with pytest.raises(ModelError, match=keywords):
+        trained_classes(network, sets, None, check_accuracy=True)
 
 
 def test_wrong_calibration_labels_stop_export_and_recalibration(

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from demur.classifier import activations
 from PIL import Image
 
 import demur
@@ -11,10 +10,11 @@ from demur.datasets.example import Example
 from demur.datasets.folders import image_files
 from demur.errors import ModelError
 from demur.export.backbone.preprocessing import check_understood, for_new_head, stated_fields
-from demur.export.backbone.splitting import split_network
+from demur.export.backbone.splitting import headless_network, split_network
 from demur.export.sources.opening import open_model
 from demur.images.preprocessing import Preprocessing
-from demur.runtime.session import Session
+from demur.runtime.backbone import Backbone
+from demur.uncertainty.laplace.posterior import linear
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RANDOM = np.random.default_rng(0)
@@ -26,12 +26,12 @@ EXAMPLES = [Example("", np.asarray(photo)) for photo in PHOTOS]
 
 
 def exported_logits(source):
-    extractor = split_network(source, [Example("", np.asarray(photo)) for photo in PHOTOS], {})
-    outputs = Session(extractor.graph).run(
-        np.array([extractor.preprocessing.pixels(p) for p in PHOTOS])
-    )
-    assert extractor.hidden_widths
-    return activations(outputs, torch.from_numpy(extractor.weights[0])).logits
+    network = split_network(source, EXAMPLES, {})
+    backbone = network.backbone
+    pixels = np.array([backbone.preprocessing.pixels(photo) for photo in PHOTOS])
+    output = Backbone(backbone.graph, backbone.layout).run(pixels)
+    assert len(output.tap_widths) > 1
+    return linear(output.features, torch.from_numpy(network.weights[0]))
 
 
 def assert_same(found, expected):
@@ -190,7 +190,7 @@ def test_a_geometry_that_cannot_be_reproduced_is_refused_unless_it_is_replaced(t
     )
     turning.save_pretrained(tmp_path)
     source = open_model(f"hf:{tmp_path}")
-    with pytest.raises(ModelError, match=r"cannot reproduce.*--fit"):
+    with pytest.raises(ModelError, match=r"cannot reproduce.*`fit`"):
         split_network(source, EXAMPLES, {})
     check_understood(source, {"fit": "pad"})
     check_understood(for_new_head(source, {}), {})
@@ -200,17 +200,17 @@ def test_a_geometry_that_cannot_be_reproduced_is_refused_unless_it_is_replaced(t
 def test_a_network_that_does_not_choose_one_class_is_refused(problem, tmp_path):
     saved_vit(tmp_path, problem_type=problem, num_labels=3)
     source = open_model(f"hf:{tmp_path}")
-    with pytest.raises(ModelError, match=rf"problem_type is {problem}.*--new-head"):
+    with pytest.raises(ModelError, match=rf"problem_type is {problem}.*`new_head`"):
         split_network(source, EXAMPLES, {})
 
 
 def test_a_transformer_without_a_pooler_gives_its_class_token(tmp_path):
     network = saved_vit(tmp_path, "ViTModel")
-    extractor = split_network(open_model(f"hf:{tmp_path}"), EXAMPLES, {}, layers=0)
-    pixels = np.array([extractor.preprocessing.pixels(photo) for photo in PHOTOS])
+    backbone = headless_network(open_model(f"hf:{tmp_path}"), EXAMPLES, {})
+    pixels = np.array([backbone.preprocessing.pixels(photo) for photo in PHOTOS])
     inputs = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
     expected = network(inputs).last_hidden_state[:, 0].detach().numpy()
-    found = Session(extractor.graph).run(pixels)[1][:, -extractor.width :]
+    found = Backbone(backbone.graph, backbone.layout).run(pixels).features.numpy()
     assert found == pytest.approx(expected, abs=1e-4)
 
 

@@ -2,8 +2,8 @@
 
 import logging
 from dataclasses import replace
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,132 +17,198 @@ from demur.export.sources.source import Source
 from demur.graph.inputs import network_input
 from demur.images.preprocessing import Preprocessing
 from demur.images.sources import frames_of
+from demur.system.spelling import option
 
 _GEOMETRY = frozenset({"fit", "resize", "resize_box", "padding"})
 _TRIAL_IMAGES = 5
+_MOST_ATTEMPTS = 100
 
 log = logging.getLogger("demur")
 
 
+class Converted(NamedTuple):
+    """A network as an ONNX model."""
+
+    model: onnx.ModelProto
+    module: nn.Module | None
+    """The torch module that it must agree with, if it was made from one."""
+
+
 def stated_fields(published: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `Preprocessing` that the author or the user has settled.
+
+    Args:
+        published: What the network's author states.
+        options: What the user gave, which takes precedence.
+    """
+    refitted = "fit" in options and options["fit"] != published.get("fit")
     # The author's resize was meant for the author's size and fit.
-    refitted = options.get("fit", published.get("fit")) != published.get("fit")
     stale = set()
     if refitted or not options.keys().isdisjoint({"size", "resize", "resize_box"}):
         stale |= {"resize", "resize_box"}
     if refitted or "background" in options:
         stale.add("padding")
+
+    fields = {name: value for name, value in published.items() if name not in stale}
     if "size" in options and published.get("fit") == "pad" and not refitted:
         # Only a picture that is fitted to a box is padded in the author's colour.
-        box = tuple(np.broadcast_to(options["size"], 2).tolist())
-        options = {"resize_box": box} | options
-    chosen = {name: value for name, value in published.items() if name not in stale} | options
-    if "size" in chosen:
-        chosen["height"], chosen["width"] = np.broadcast_to(chosen.pop("size"), 2).tolist()
-    for name in chosen.keys() & {"mean", "std"}:
-        chosen[name] = tuple(np.ravel(chosen[name]).astype(float).tolist())
-    if "resize" in chosen:
-        chosen.setdefault("fit", "crop")
-    return chosen
+        fields["resize_box"] = _height_and_width(options["size"])
+    fields |= options
+
+    if "size" in fields:
+        fields["height"], fields["width"] = _height_and_width(fields.pop("size"))
+    for name in fields.keys() & {"mean", "std"}:
+        fields[name] = tuple(float(value) for value in np.ravel(fields[name]))
+    if "resize" in fields:
+        fields.setdefault("fit", "crop")
+    return fields
 
 
 def for_new_head(source: Source, options: dict[str, Any]) -> Source:
-    """The source without its author's crop, unless the options ask for one.
+    """Return the source without its author's crop, unless the options ask for one.
 
     The crop suited the author's photos, whose subject is in the middle. A new head's subject may
     be anywhere, such as a defect at the edge of a part.
     """
-    if options.get("fit") == "crop" and source.preprocessing.get("fit") == "stretch":
+    asks_for_crop = options.get("fit") == "crop"
+    if asks_for_crop and source.preprocessing.get("fit") == "stretch":
         # An author who stretches before cropping has a margin too, which stays.
         return replace(source, preprocessing=source.preprocessing | {"fit": "crop"})
-    if options.get("fit") == "crop" or "resize" in options:
+    if asks_for_crop or "resize" in options:
         return source
     kept = {name: value for name, value in source.preprocessing.items() if name not in _GEOMETRY}
     return replace(source, preprocessing=kept, geometry_known=True)
 
 
 def check_understood(source: Source, options: dict[str, Any]) -> None:
-    """Refuse a network whose own transform demur cannot follow, unless the options replace it."""
+    """Raise ModelError if the network's own transform is neither understood nor replaced."""
     if not source.scaling_known and options.keys().isdisjoint({"scale", "mean", "std"}):
         raise ModelError(
             "The network's own image processor scales pixel values in a way that demur cannot "
-            "reproduce. Give the nearest scaling with --scale, --mean and --std."
+            f"reproduce. Give the nearest scaling with {option('scale')}, {option('mean')} and "
+            f"{option('std')}."
         )
     if not source.geometry_known and options.keys().isdisjoint({"fit", "resize"}):
         raise ModelError(
             "The network's own image processor resizes pictures in a way that demur cannot "
-            "reproduce. Choose the nearest way with --fit stretch, crop or pad (and --size or "
-            "--resize if need be), and check the accuracy that the export reports."
+            f"reproduce. Choose the nearest way with {option('fit')} stretch, crop or pad (and "
+            f"{option('size')} or {option('resize')} if need be), and check the accuracy that the "
+            "export reports."
         )
 
 
 def trial_pictures(examples: list[Example], background: int) -> list[Image.Image]:
-    reader, pictures, fault = Preprocessing(1, 1, background=background), [], ""
+    """Return a few pictures from across a set, at their own sizes.
+
+    Args:
+        examples: The set.
+        background: The grey level behind transparency.
+
+    Raises:
+        DataError: None of those tried can be read.
+    """
+    reader = Preprocessing(1, 1, background=background)
     stride = max(1, len(examples) // _TRIAL_IMAGES)
-    for example in islice([*examples[::stride], *examples], 100):
+    spread_out = examples[::stride]
+    pictures = []
+    faults = []
+    for example in islice(chain(spread_out, examples), _MOST_ATTEMPTS):
         try:
-            pictures.append(reader.picture(frames_of(example.source)[0]))
+            first_frame = frames_of(example.source)[0]
+            pictures.append(reader.picture(first_frame))
         except DemurError as error:
-            fault = fault or f"{example.name}: {error}"
+            faults.append(f"{example.name}: {error}")
         if len(pictures) == _TRIAL_IMAGES:
             break
     if not pictures:
-        raise DataError(f"None of the images tried could be read. {fault}")
+        raise DataError(" ".join(["None of the images tried could be read.", *faults[:1]]))
     return pictures
 
 
-def as_onnx(
-    source: Source, chosen: dict[str, Any], pictures: list[Image.Image]
-) -> tuple[onnx.ModelProto, nn.Module | None]:
-    if isinstance(source.network, onnx.ModelProto):
-        return source.network, None
+def as_onnx(source: Source, stated: dict[str, Any], pictures: list[Image.Image]) -> Converted:
+    """Convert a network, unless it is in ONNX already.
+
+    Args:
+        source: The network as it was opened.
+        stated: What `stated_fields` returned.
+        pictures: They suggest the input's size and channels, where those are not stated.
+
+    Raises:
+        ModelError: It cannot be converted, or its input size is unknown.
+    """
+    network = source.network
+    if isinstance(network, onnx.ModelProto):
+        return Converted(network, None)
     log.info("Converting the network to ONNX")
-    if isinstance(source.network, nn.Module):
-        channels, size = _channels(chosen, pictures), _size(chosen, pictures)
-        return convert_module(
-            source.network, size, (channels, 4 - channels), chosen.get("frames", 1)
+    if not isinstance(network, nn.Module):
+        return Converted(convert_program(network), None)
+    channels_to_try = (1, 3) if _channels(stated, pictures) == 1 else (3, 1)
+    size = _size(stated, pictures)
+    return Converted(*convert_module(network, size, channels_to_try, stated.get("frames", 1)))
+
+
+def resolve_preprocessing(
+    model: onnx.ModelProto, stated: dict[str, Any], pictures: list[Image.Image]
+) -> Preprocessing:
+    """Complete the stated fields from the network's declared input, and then from the pictures.
+
+    Args:
+        model: The network.
+        stated: What `stated_fields` returned.
+        pictures: A few of the user's.
+
+    Raises:
+        ModelError: The fields contradict the network, or its input size is unknown.
+    """
+    declared = network_input(model)
+    height, width = declared.size or _size(stated, pictures)
+    frames = stated.get("frames", 1)
+    if declared.channels:
+        _check_frames(declared.channels, frames)
+        channels = declared.channels // frames
+    else:
+        channels = _channels(stated, pictures)
+    implied = Preprocessing(height, width, "grey" if channels == 1 else "rgb", frames=frames)
+    if declared.element_type == onnx.TensorProto.UINT8:
+        implied = replace(implied, scale=1.0)
+
+    resolved = replace(implied, **stated)
+    # A flat input's shape is only a guess, which the user may overrule.
+    if resolved.shape != implied.shape and declared.layout != "flat":
+        raise ModelError(
+            f"The network takes {implied.shape} (height, width, channels), but the options ask "
+            f"for {resolved.shape}."
         )
-    return convert_program(source.network), None
+    return resolved.with_covering_crop()
 
 
-def _size(chosen: dict[str, Any], pictures: list[Image.Image]) -> tuple[int, int]:
-    if "height" in chosen:
-        return chosen["height"], chosen["width"]
+def _check_frames(channels: int, frames: int) -> None:
+    takes_two_frames = channels in (2, 6)
+    if takes_two_frames != (frames == 2):
+        raise ModelError(
+            f"The network takes {channels} channels, but each example has {frames} frame(s). For "
+            f"two frames use {option('task', 'regression')}, and a table with `path` and `path2`."
+        )
+
+
+def _height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:
+    height, width = np.broadcast_to(size, 2).tolist()
+    return height, width
+
+
+def _size(stated: dict[str, Any], pictures: list[Image.Image]) -> tuple[int, int]:
+    if "height" in stated:
+        return stated["height"], stated["width"]
     sizes = {(picture.height, picture.width) for picture in pictures}
     if len(sizes) > 1:
         raise ModelError(
             "The network does not state its input size, and the images differ in theirs: "
-            "give the size that it was trained at with --size."
+            f"give the size that it was trained at with {option('size')}."
         )
     return sizes.pop()
 
 
-def _channels(chosen: dict[str, Any], pictures: list[Image.Image]) -> int:
-    if "colour" in chosen:
-        return 1 if chosen["colour"] == "grey" else 3
+def _channels(stated: dict[str, Any], pictures: list[Image.Image]) -> int:
+    if "colour" in stated:
+        return 1 if stated["colour"] == "grey" else 3
     return 1 if all(picture.mode == "L" for picture in pictures) else 3
-
-
-def resolve_preprocessing(
-    model: onnx.ModelProto, chosen: dict[str, Any], pictures: list[Image.Image]
-) -> Preprocessing:
-    declared = network_input(model)
-    height, width = declared.size or _size(chosen, pictures)
-    frames = chosen.get("frames", 1)
-    if declared.channels and (declared.channels in (2, 6)) != (frames == 2):
-        raise ModelError(
-            f"The network takes {declared.channels} channels, but each example has {frames} "
-            "frame(s). For two frames use --task regression, and a table with `path` and `path2`."
-        )
-    channels = declared.channels // frames if declared.channels else _channels(chosen, pictures)
-    implied = Preprocessing(height, width, "grey" if channels == 1 else "rgb", frames=frames)
-    if declared.element_type == onnx.TensorProto.UINT8:
-        implied = replace(implied, scale=1.0)
-    result = replace(implied, **chosen)
-    # A flat input's shape is only a guess, which the user may overrule.
-    if result.shape != implied.shape and declared.layout != "flat":
-        raise ModelError(
-            f"The network takes {implied.shape} (height, width, channels), but the options ask "
-            f"for {result.shape}."
-        )
-    return result.with_covering_crop()

@@ -17,9 +17,10 @@ from demur.export.backbone.feature_graph import (
     checked_graph,
 )
 from demur.export.backbone.preparation import PreparedNetwork
-from demur.graph.editing import Nodes, cut, probe, shapes_of, varying_tensors
+from demur.graph.editing import Nodes, cut, probe, shapes_of
 from demur.graph.head import Head, find_head
 from demur.graph.operators import LINEAR_OPERATORS
+from demur.graph.wiring import varying_tensors
 from demur.images.sources import Pixels
 from demur.runtime.backbone import OUTPUT
 from demur.runtime.session import Outputs

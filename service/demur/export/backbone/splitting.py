@@ -18,10 +18,11 @@ from demur.export.backbone.feature_graph import (
 from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.preprocessing import for_new_head
 from demur.export.sources.source import Source
-from demur.graph.editing import Nodes, node_title, probe
+from demur.graph.editing import Nodes, probe
 from demur.graph.head import Head, find_head, sigmoid_after
 from demur.graph.inner_layers import find_inner_layers
 from demur.graph.last_layers import without_last_layers
+from demur.graph.wiring import node_title
 from demur.runtime.session import Outputs
 from demur.system.spelling import option
 

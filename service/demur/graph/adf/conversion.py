@@ -8,10 +8,10 @@ from onnx import ModelProto, TensorProto, helper
 from demur.graph.adf import linear, maxima, moving, normalising
 from demur.graph.adf.curves import Curves
 from demur.graph.adf.step import Moments, Step, mean_of
-from demur.graph.editing import Nodes, addition, copied, cut, probe, shapes_of, varying_tensors
+from demur.graph.editing import Nodes, addition, copied, cut, probe, shapes_of
 from demur.graph.operators import STANDARD_DOMAINS
 from demur.graph.symbols import Symbol
-from demur.graph.wiring import producers_of
+from demur.graph.wiring import producers_of, varying_tensors
 from demur.runtime.mc_dropout import MEAN, VARIANCE
 
 NOISE = "demur/noise"

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
 
 from demur.errors import ModelError
-from demur.graph.editing import attributes_of, node_title
 from demur.graph.symbols import Operand, Symbol
+from demur.graph.wiring import attributes_of, node_title
 from demur.system.spelling import option
 
 TINY = 1e-24
