@@ -17,10 +17,9 @@ from benchmarks import datasets, eager, regressions
 from benchmarks.datasets import BUILD, data_folder
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
-from demur.export.backbone.feature_graph import HEAD_INPUT
 from demur.export.fitting.dropout import NoiseSampler
-from demur.predictor import Predictor
-from demur.runtime.backbone import OUTPUT
+from demur.predictor import Decoded, Predictor
+from demur.runtime.devices import CPU
 from demur.runtime.mc_dropout import MCDropout
 from demur.schema import Options
 from demur.system.text import table
@@ -64,16 +63,16 @@ SUBJECTS: dict[str, Callable[[], Subject]] = {
 
 
 def agreement(subject: Subject) -> None:
-    bundle, cpu = demur.read_bundle(subject.bundle), torch.device("cpu")
-    predictor, manifest = Predictor(bundle), bundle.manifest
+    bundle = demur.read_bundle(subject.bundle)
+    predictor = Predictor(bundle)
+    manifest = bundle.manifest
     images = np.array([manifest.input.pixels(example.source) for example in subject.unseen])
-    weights = None if manifest.regression else torch.from_numpy(bundle.arrays["weights"])
-    sampler = NoiseSampler(
-        bundle.graph, OUTPUT if manifest.regression else HEAD_INPUT, weights, cpu, 1
-    )
+    head = None if manifest.task == "regression" else bundle.state.posterior.weights[0]
+    sampler = NoiseSampler(bundle.graph, head, CPU, seed=1)
 
     def variances(pixels: np.ndarray, **options: object) -> dict[str, np.ndarray]:
-        answers = predictor.predict_pixels(pixels, Options(method="adf", **options))
+        batch = [Decoded(image) for image in pixels]
+        answers = predictor.predict_decoded(batch, Options(method="adf", **options))
         return {k: np.array([a["variance"][k] for a in answers]) for k in ("data", "model")}
 
     clean = variances(images, noise_std=0)["model"].mean()
@@ -94,9 +93,14 @@ def agreement(subject: Subject) -> None:
 
 def speed(subject: Subject) -> None:
     """One image at a time, with every core for each. demur's time includes the PMF and the flag."""
-    predictor = demur.load(subject.bundle)
-    preprocessing, dropout = predictor.manifest.input, predictor.manifest.dropout
-    masks = MCDropout(demur.read_bundle(subject.bundle), predictor.device).masks()
+    bundle = demur.read_bundle(subject.bundle)
+    predictor = Predictor(bundle)
+    manifest = bundle.manifest
+    preprocessing = manifest.input
+    dropout = manifest.dropout
+    centred = manifest.task == "regression"
+    passes = MCDropout(bundle.graph, bundle.dropout_graphs, manifest.layout, dropout, centred)
+    masks = passes.masks()
     loop = eager.Loop(subject.network, dropout.layers, torch.from_numpy(masks))
     gain, offset = (
         torch.tensor(x, dtype=torch.float32).view(-1, 1, 1) for x in preprocessing.affine
@@ -110,7 +114,7 @@ def speed(subject: Subject) -> None:
         for name, seconds in times.items():
             start = perf_counter()
             if name == "demur":
-                variance = predictor.predict_pixels([pixels], options)[0]["variance"]
+                variance = predictor.predict_decoded([Decoded(pixels)], options)[0]["variance"]
             else:
                 _, data, model = loop.run(image, trunk_once=name != "eager")
             seconds.append(perf_counter() - start)

@@ -14,6 +14,7 @@ import demur
 from benchmarks.files import encoded
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
+from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.backbone.splitting import SplitNetwork, split_network
 from demur.export.sources.source import Source
 from examples import mnist, train_paper_network
@@ -96,9 +97,8 @@ def flowers_bundle() -> Path:
 def shipped_extractor() -> SplitNetwork:
     """The CNN that ships as `digits`."""
     shipped = demur.read_bundle()
-    _, *hidden, width = shipped.arrays["novelty.gaussians.widths"].tolist()
-    weights = [shipped.arrays["weights"]]
-    return SplitNetwork(shipped.graph, shipped.manifest.input, hidden, width, weights)
+    weights = [matrix.numpy() for matrix in shipped.state.posterior.weights]
+    return SplitNetwork(FeatureGraph.of(shipped), weights, stated=frozenset())
 
 
 def digit_extractors() -> dict[str, SplitNetwork]:

@@ -66,7 +66,8 @@ def main() -> None:
     only = parser.parse_args().only
     training, calibration = datasets.mnist_training_and_calibration()
     digits, held_out_digits = as_files(training, "train"), as_files(calibration[:2000], "val")
-    onnx.save(convert_module(datasets.paper_network(), (28, 28), [1])[0], FOLDER / "paper.onnx")
+    paper_model, _ = convert_module(datasets.paper_network(), (28, 28), channels=[1], frames=1)
+    onnx.save(paper_model, FOLDER / "paper.onnx")
     sets = datasets.photo_sets()
     photos = [
         Example("", e.source) for name in ("imagenette", "flowers", "steel") for e in sets[name]

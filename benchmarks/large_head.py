@@ -7,31 +7,22 @@ import time
 
 import numpy as np
 import torch
-from demur.classifier import Classifier, activations
 from laplace import Laplace
 
 import demur
 from benchmarks.datasets import BUILD, data_folder
 from demur.datasets.sets import open_set
-from demur.runtime.features import FeatureExtractor, FeatureSet
-from demur.runtime.session import Session
-from demur.schema import Options
+from demur.export.backbone.feature_graph import FeatureGraph
+from demur.runtime.backbone import BackboneOutput
+from demur.runtime.devices import CPU
 from demur.system.text import table
+from demur.tasks.classification.head import LaplaceHead
 from demur.uncertainty.laplace.predictive import sample_logits, standard_noise
 
 
-def sampling_errors(classifier: Classifier, observed: FeatureSet) -> dict[str, float]:
+def sampling_errors(head: LaplaceHead, output: BackboneOutput) -> dict[str, float]:
     """Mean total variation from the PMF that sampling every class 20,000 times gives."""
-    images, sampling = (
-        activations(observed.outputs, classifier.weights),
-        classifier.manifest.sampling,
-    )
-    posterior = classifier.posterior
-    std = posterior.logit_root(posterior.project(images), sampling.prior_precision)
-    mean, std = (
-        images.logits / sampling.temperature,
-        std * sampling.scale**0.5 / sampling.temperature,
-    )
+    mean, std = head.sampled_gaussian(output)
 
     def every_class(seed: int) -> np.ndarray:
         noise = standard_noise(mean.shape[1], 1000, seed)
@@ -40,7 +31,7 @@ def sampling_errors(classifier: Classifier, observed: FeatureSet) -> dict[str, f
 
     truth = np.mean([every_class(seed) for seed in range(1, 21)], axis=0)
     pmfs = {
-        "as served": classifier.judge(observed.outputs, Options()).pmf,
+        "as served": head.pmf(output).numpy(),
         "every class": every_class(0),
     }
     return {name: np.abs(pmf - truth).sum(1).mean() / 2 for name, pmf in pmfs.items()}
@@ -73,15 +64,12 @@ def main() -> None:
     stage = [predictor.predict(photo.source)["latency_ms"]["uncertainty"] for photo in photos[::2]]
     rows.append(["uncertainty for one image, median ms", f"{statistics.median(stage):.2f}"])
     torch.set_num_threads(2)
-    classifier = Classifier(bundle.manifest, bundle.arrays, torch.device("cpu"))
-    observer = FeatureExtractor(bundle.manifest.input, Session(bundle.graph))
-    observed = FeatureSet.joined(observer.stream(photos[::10], ""))
-    for name, error in sampling_errors(classifier, observed).items():
+    head = LaplaceHead(bundle.state.posterior, bundle.manifest.sampling, CPU)
+    output = FeatureGraph.of(bundle).extractor(CPU).extract(photos[::10], "").output
+    for name, error in sampling_errors(head, output).items():
         rows.append([f"PMF error, {name}", f"{error:.5f}"])
-    features = activations(observed.outputs, classifier.weights).features
-    rows.append(
-        ["laplace-torch at 1,000 × 512, s", f"{laplace_seconds(features, classifier.weights):.1f}"]
-    )
+    seconds = laplace_seconds(output.features, head.posterior.weights[0])
+    rows.append(["laplace-torch at 1,000 × 512, s", f"{seconds:.1f}"])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(table([*rows, ["peak memory with it, GB", f"{peak:.1f}"]]))
 

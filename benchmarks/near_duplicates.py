@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
+import demur
 from benchmarks import datasets
-from benchmarks.trials import Memory, Trial
-from demur.bundle.manifest import Guarantees
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
 from demur.errors import DataError
-from demur.export.backbone.splitting import split_network
-from demur.export.fitting.splits import Sets
+from demur.export.backbone.feature_graph import FeatureGraph
+from demur.export.backbone.splitting import headless_network
 from demur.export.sources.opening import open_model
-from demur.runtime.features import FeatureSet
+from demur.runtime.devices import CPU
+from demur.runtime.features import FeatureExtractor
 from demur.runtime.screening import screen
 from demur.system.text import percent, table
 
@@ -29,10 +29,9 @@ def group_numbers(examples: list[Example]) -> np.ndarray:
     return np.unique(names, return_inverse=True)[1]
 
 
-def grouping(name: str, memory: Memory, examples: list[Example]) -> list[str]:
-    memory.learn(name, examples)
-    observed = FeatureSet.joined(memory.stream([replace(e, group=None) for e in examples]))
-    found = group_numbers(screen(observed, memory.extractor.geometry).images.examples)
+def grouping(name: str, extractor: FeatureExtractor, examples: list[Example]) -> list[str]:
+    ungrouped = extractor.extract([replace(example, group=None) for example in examples], name)
+    found = group_numbers(screen(ungrouped, extractor.preprocessing).images.examples)
     row = [name, f"{len(examples):,}", f"{found.max() + 1:,}"]
     if examples[0].group is None:
         return [*row, "", "", ""]
@@ -43,20 +42,21 @@ def grouping(name: str, memory: Memory, examples: list[Example]) -> list[str]:
     return [*row, f"{true.max() + 1:,}", *map(percent, shares)]
 
 
-def promise(memory: Memory, tiles: list[Example], rate: float) -> list[str]:
+def promise(backbone: str, tiles: list[Example], rate: float) -> list[str]:
     """Export from two thirds of the tiles, without their groups, and measure on the others."""
     groups = sorted({tile.group for tile in tiles})
+    out = datasets.BUILD / "tiles"
     missed = []
     for seed in range(SPLITS):
         unseen = set(random.Random(seed).sample(groups, len(groups) // 3))
         given = [replace(tile, group=None) for tile in tiles if tile.group not in unseen]
         defects = [tile for tile in tiles if tile.group in unseen and tile.label == "defect"]
-        trial = Trial(memory, Sets(given, None), [], targets=Guarantees(max_miss={"defect": rate}))
         try:
-            answers = trial.served(defects, labelled=True)
+            demur.export_bundle(backbone, given, out, new_head=True, max_miss={"defect": rate})
         except DataError:
             continue
-        missed.append(np.mean(answers.wrong & ~answers.flagged))
+        answers = demur.load(out).predict_many(tile.source for tile in defects)
+        missed.append(np.mean([answer["decision"] == "good" for answer in answers]))
     counts = SPLITS - len(missed), sum(share > rate for share in missed)
     return [percent(rate), *map(str, counts), percent(np.mean(missed) if missed else None)]
 
@@ -69,22 +69,21 @@ def main() -> None:
 
     tiles = open_set(datasets.data_folder() / "tiles" / "tiles.csv")
     tiles = [replace(tile, label="good" if tile.label == "good" else "defect") for tile in tiles]
-    memory = Memory(split_network(open_model(options.backbone), tiles, {}, 0))
-    digits = Memory(datasets.shipped_extractor())
+    extractor = headless_network(open_model(options.backbone), tiles, {}).extractor(CPU)
+    digits = FeatureGraph.of(demur.read_bundle()).extractor(CPU)
     photos = datasets.photo_sets()
     rows = [
         ["", "images", "groups found", "true groups", "pairs found", "found pairs that are true"],
-        grouping("tiles", memory, tiles),
-        grouping("steel familiar", memory, photos["steel"]),
-        grouping("flowers familiar", memory, photos["flowers"]),
+        grouping("tiles", extractor, tiles),
+        grouping("steel familiar", extractor, photos["steel"]),
+        grouping("flowers familiar", extractor, photos["flowers"]),
         grouping("MNIST", digits, datasets.mnist_test()),
         grouping("MNIST's first", digits, datasets.mnist_test()[:200]),
     ]
     print(table(rows), flush=True)
 
-    memory.learn("tiles", tiles, altered_too=True)
     heading = ["--max-miss defect", f"refused, of {SPLITS}", "broken", "missed on average"]
-    print(table([heading, *(promise(memory, tiles, rate) for rate in MISS_RATES)]))
+    print(table([heading, *(promise(options.backbone, tiles, rate) for rate in MISS_RATES)]))
 
 
 if __name__ == "__main__":

@@ -7,14 +7,14 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from demur.classifier import Classifier
 
 import demur
 from benchmarks import datasets
 from demur.evaluation import metrics
-from demur.runtime.session import Session
 from demur.schema import Options
 from demur.system.text import percent, table
+from demur.uncertainty.decision import decide
+from demur.uncertainty.laplace.predictive import sample_logits
 from examples.mnist import tensors
 
 GAMMA = 0.9
@@ -86,18 +86,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=datasets.BUILD, help="a folder for the figures")
     out = parser.parse_args().out
-    network, bundle = datasets.paper_network(), demur.read_bundle(datasets.paper_bundle())
-    runner = Session(bundle.graph)
-    classifier = Classifier(bundle.manifest, bundle.arrays, torch.device("cpu"))
+    network = datasets.paper_network()
+    predictor = demur.load(datasets.paper_bundle(), "cpu")
     test, fashion = datasets.mnist_test(), datasets.foreign_to_digits()["Fashion"]
     pixels = np.stack([example.source for example in test + fashion])[..., None]
     images, labels = torch.from_numpy(pixels) / 255, tensors(test)[1].numpy()
 
+    @torch.inference_mode()
     def served(options: Options) -> tuple[np.ndarray, np.ndarray]:
-        verdicts = [classifier.judge(runner.run(part), options) for part in np.split(pixels, 100)]
-        return tuple(
-            np.concatenate(x) for x in zip(*((v.pmf, v.unfamiliar) for v in verdicts), strict=True)
-        )
+        """Return each image's PMF, and whether it is unfamiliar."""
+        method = predictor.task.methods[options.method]
+        pmfs = []
+        unfamiliar = []
+        for part in np.split(pixels, 100):
+            scores = method.score(method.run_network(part, options), options)
+            pmfs.append(scores.pmf)
+            unfamiliar.append(decide(scores, method.thresholds(options)).unfamiliar)
+        return np.concatenate(pmfs), np.concatenate(unfamiliar)
 
     methods = {
         "softmax": lambda: (network(images).double().softmax(1).detach().numpy(), False),
@@ -124,7 +129,9 @@ def main() -> None:
 
     del pmfs["demur's default"]
     unsure = np.flatnonzero(pmfs["votes"].max(1) < 0.75)[:4]
-    ensembles = classifier.softmax_samples(runner.run(pixels[unsure]), VOTES)
+    votes = predictor.task.methods["votes"]
+    gaussian = votes.head.sampled_gaussian(votes.run_network(pixels[unsure], VOTES))
+    ensembles = sample_logits(*gaussian, votes.head.noise()).softmax(1).numpy()
     chosen = {name: pmf[unsure] for name, pmf in pmfs.items()}
     out.mkdir(parents=True, exist_ok=True)
     figure_2(pixels[unsure], labels[unsure], chosen, ensembles, out / "paper-figure-2.png")

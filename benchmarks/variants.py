@@ -1,5 +1,6 @@
 """Compare the sources of variance in a regression bundle, on images with noise added."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,15 +11,15 @@ from torch import Tensor
 import demur
 from demur.datasets.example import Example
 from demur.datasets.regression_targets import target_of
-from demur.export.fitting.dropout import with_settings
-from demur.predictor import Predictor
+from demur.predictor import Decoded, Predictor
 from demur.schema import Options
 from demur.uncertainty.intervals import (
     fit_variance_weights,
     gaussian_nll,
     variance_terms,
-    weighted,
+    weighted_variance,
 )
+from demur.uncertainty.variances import PredictiveMoments
 
 
 class Run(NamedTuple):
@@ -36,7 +37,9 @@ class Run(NamedTuple):
 
     @property
     def terms(self) -> Tensor:
-        return variance_terms(self.total, self.mean)[:2]
+        """The constant, and the total variance."""
+        moments = PredictiveMoments(self.mean, data=torch.zeros_like(self.total), model=self.total)
+        return variance_terms(moments)[:2]
 
     def rows(self, which: Tensor) -> "Run":
         return Run(*(part[which] for part in self))
@@ -48,17 +51,21 @@ class Run(NamedTuple):
 class Variants:
     def __init__(self, path: Path) -> None:
         bundle = demur.read_bundle(path)
-        self.served, self._undropped = Predictor(bundle), Predictor(with_settings(bundle, rate=0))
+        no_dropout = replace(bundle.manifest.dropout, rate=0)
+        manifest = bundle.manifest.model_copy(update={"dropout": no_dropout})
+        self.served = Predictor(bundle)
+        self._undropped = Predictor(replace(bundle, manifest=manifest))
 
     def runs(self, examples: list[Example], noise: float, seed: int) -> dict[str, Run]:
         """All see the same noisy pixels, rounded and clipped as a camera's would be."""
         manifest = self.served.manifest
         clean = np.array([manifest.input.pixels(example.source) for example in examples])
         noisy = np.random.default_rng(seed).normal(clean, 255 * noise).round().clip(0, 255)
+        batch = [Decoded(image) for image in noisy.astype(np.uint8)]
         truth = np.array([target_of(example, manifest.regression.shape) for example in examples])
 
         def run(predictor: Predictor, noise_std: float) -> Run:
-            answers = predictor.predict_pixels(noisy.astype(np.uint8), Options(noise_std=noise_std))
+            answers = predictor.predict_decoded(batch, Options(noise_std=noise_std))
             columns = [
                 (
                     a["mean"],
@@ -87,7 +94,7 @@ def likelihoods(calibration: dict[str, Run], test: dict[str, Run]) -> dict[str, 
         known = calibration[name]
         # Of a variance of zero, this leaves the constant alone.
         weights = fit_variance_weights(known.errors, known.terms)
-        losses[name] = run.nll(weighted(weights, run.terms))
+        losses[name] = run.nll(weighted_variance(weights, run.terms))
     both = test["both"]
     return losses | {
         "as served": both.nll(both.calibrated),

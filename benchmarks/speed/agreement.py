@@ -7,7 +7,7 @@ import numpy as np
 import demur
 from benchmarks.datasets import data_folder
 from benchmarks.speed import images, networks
-from demur.bundle.contents import Bundle
+from demur.bundle.contents import ClassifierBundle
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
 from demur.predictor import Predictor
@@ -73,7 +73,7 @@ def _flower_sets() -> tuple[list[Example], list[Example]]:
     return [example for row, example in enumerate(examples) if row % 5], examples[::5]
 
 
-def _flowers(precision: str) -> Bundle:
+def _flowers(precision: str) -> ClassifierBundle:
     folder = networks.FOLDER / f"flowers-{precision}"
     if not folder.exists():
         model = networks.PHOTOS["ResNet-18"]
@@ -81,7 +81,7 @@ def _flowers(precision: str) -> Bundle:
     return demur.read_bundle(folder)
 
 
-def _with_full_decoding(bundle: Bundle) -> Predictor:
+def _with_full_decoding(bundle: ClassifierBundle) -> Predictor:
     assert bundle.manifest.input.reduced_decoding
     reading = replace(bundle.manifest.input, reduced_decoding=False)
     return Predictor(

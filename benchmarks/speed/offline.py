@@ -13,7 +13,6 @@ from time import perf_counter
 
 import numpy as np
 import torch
-from demur.export.fitting.curvature import Curvature
 
 import demur
 from benchmarks.datasets import data_folder, mnist_test, mnist_training_and_calibration
@@ -24,11 +23,13 @@ from benchmarks.speed.contenders import prepared
 from benchmarks.speed.figures import in_turn, spread
 from demur.cli import main as command
 from demur.datasets.folders import image_files
+from demur.export.backbone.feature_graph import FeatureGraph
 from demur.images.streaming import batch_size, decoded_batches
 from demur.predictor import Predictor
-from demur.runtime.features import FeatureExtractor
+from demur.runtime.devices import CPU
 from demur.runtime.session import Session
 from demur.system.text import table
+from demur.uncertainty.laplace.curvature import Curvature
 from examples import mnist
 
 Ways = dict[str, Callable[[], object]]
@@ -78,20 +79,15 @@ def show_commands(rounds: int) -> None:
 
 def show_fit(rounds: int) -> None:
     """From images in memory, through the network, to a covariance that is ready for use."""
-    examples, bundle = (
-        mnist_training_and_calibration()[0],
-        demur.read_bundle(networks.bundle("MLP")),
-    )
+    examples, _ = mnist_training_and_calibration()
+    bundle = demur.read_bundle(networks.bundle("MLP"))
     peer = partial(rivals.fit_laplace, networks.module("MLP"), *mnist.tensors(examples))
 
     def fit() -> None:
-        empty = bundle.manifest.fitting.model_copy(update={"images": 0})
-        curvature = Curvature(empty, bundle.arrays, torch.device("cpu"))
-        for chunk in FeatureExtractor(bundle.manifest.input, Session(bundle.graph)).stream(
-            examples, ""
-        ):
-            curvature.add(chunk)
-        curvature.arrays()
+        curvature = Curvature(bundle.state.posterior.weights, bundle.manifest.fitting.covariance)
+        for chunk in FeatureGraph.of(bundle).extractor(CPU).stream(examples, ""):
+            curvature.add(chunk.output)
+        curvature.posterior()
 
     ways = {f"laplace-torch, {form}": partial(peer, form) for form in ("kron", "diag", "full")}
     _compare("Fitting the MLP's covariance", {"demur": fit} | ways, rounds, len(examples))

@@ -137,7 +137,8 @@ def _bare_rate(folder: Path, files: list[bytes], seconds: int) -> float:
 
     def run() -> int:
         batch = np.array([reading.frame(file) for file in islice(supply, batch_size(reading))])
-        return len(runner.run(batch)[0])
+        runner.run(batch)
+        return len(batch)
 
     run()
     done, start = 0, perf_counter()
