@@ -2,6 +2,7 @@ import math
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -138,3 +139,12 @@ def test_a_key_a_second_model_and_hostile_labels(page, tmp_path):
         page.select_option("#model", "b #?")
         expect(page.locator("article h2")).to_have_text(f"Accepted: {HOSTILE}7")
         assert "secret" not in page.locator("article pre").inner_text()
+
+
+def test_a_regression_shows_its_intervals(page):
+    with Server(Path(__file__).parents[1] / "golden/format-1/regression") as server:
+        (model,) = server.http.get("/v1/models").json()["models"]
+        page.goto(server.url)
+        expect(page.locator("#model")).to_have_value("regression")
+        page.set_input_files("#files", [SAMPLES / "seven.png"] * model["input"]["frames"])
+        expect(page.locator("article tr")).to_contain_text(["interval:"] * len(model["labels"]))
