@@ -14,7 +14,7 @@ from benchmarks import datasets, guarantees
 from benchmarks.trials import Memory, Trial, folds
 from demur.datasets.example import Example
 from demur.evaluation import metrics
-from demur.evaluation.methods import answers_by_method, quality
+from demur.evaluation.classification.methods import answers_by_method, quality
 from demur.export.backbone.splitting import split_network
 from demur.export.fitting.splits import Sets
 from demur.export.sources.opening import open_model
@@ -105,7 +105,7 @@ def far_pairs(task: Task, trial: Trial, results: Results) -> None:
     for name, examples in task.foreign.items():
         results.add(served, task.name, [name], 100 * trial.served(examples).unfamiliar.mean())
         for detector, scores in trial.scores(examples).items():
-            missed = 100 * (1 - metrics.caught(familiar[detector], scores, RATE))
+            missed = 100 * (1 - metrics.tpr_at_fpr(familiar[detector], scores, RATE))
             title = "% missed at 1% false alarms"
             results.add(f"Far pairs: {title}", detector, ["all", task.kind], missed)
             results.add(f"Foreign to {task.name}: {title}", detector, [name], missed)

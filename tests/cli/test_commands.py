@@ -1,6 +1,8 @@
 import json
 import shutil
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,9 @@ from demur.bundle.locations import artifacts_folder
 from demur.bundle.store import read_bundle
 from demur.cli import main
 from demur.cli.arguments import parser
+from demur.evaluation.evaluate import EVALUATORS
+from demur.export.commands import RECIPES
+from demur.tasks.registry import TASKS
 
 SAMPLES = artifacts_folder() / "samples"
 MNIST = Path(__file__).parents[1] / "data/mnist.npz"
@@ -71,6 +76,59 @@ def test_a_mistake_gets_one_line(run, arguments, cause):
     assert status == 1
     assert cause in error
     assert error.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "inspect nowhere",
+        "predict image.png --bundle nowhere",
+        "evaluate nowhere --data d",
+        "calibrate nowhere --data d --out o",
+        "update nowhere --data d --out o",
+        "export m.onnx --data nowhere --unseen --out o",
+        "serve --workers -1",
+    ],
+)
+def test_debug_puts_the_traceback_before_the_message(run, line):
+    _, _, message = run(*line.split())
+    status, _, error = run(*line.split(), "--debug")
+    assert status == 1
+    assert "Traceback" not in message
+    assert "Traceback (most recent call last)" in error
+    assert error.endswith(message)
+
+
+def test_debug_shows_the_cause(run):
+    error = run("inspect", SAMPLES, "--debug")[2]
+    assert "FileNotFoundError" in error
+    assert "the direct cause of the following exception" in error
+
+
+def test_debug_keeps_a_json_log_json():
+    arguments = ["serve", "--workers", "-1", "--log-format", "json", "--debug"]
+    command = [sys.executable, "-m", "demur", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    entry = json.loads(done.stderr)
+    assert "--workers must be at least 0" in entry["message"]
+    assert "ValidationError" in entry["exception"]
+
+
+def test_help_offers_every_task_and_loads_no_arrays():
+    command = [sys.executable, "-X", "importtime", "-m", "demur", "export", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "demur.cli" in loaded
+    assert not loaded & {"torch", "numpy"}
+    assert "--task {" + ",".join(TASKS) + "}" in done.stdout
+    assert TASKS.keys() == RECIPES.keys() == EVALUATORS.keys()
+
+
+@pytest.mark.parametrize("option", ["--target", "--coverage"])
+def test_update_has_no_options_of_regression(option, capsys):
+    with pytest.raises(SystemExit):
+        parser().parse_args(["update", "b", "--data", "d", "--out", "o", option, "0.9"])
+    assert f"unrecognized arguments: {option}" in capsys.readouterr().err
 
 
 def test_a_port_in_use_and_a_port_unserved_are_explained(run, monkeypatch):

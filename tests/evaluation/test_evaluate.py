@@ -90,6 +90,13 @@ def test_a_regression_sets_the_exit_status(mlp_bundle, mnist, tmp_path, capsys):
     assert compare(tmp_path / "timid", mlp_bundle)[0] == 3
 
 
+def test_only_classifiers_are_compared(mlp_bundle, mnist):
+    regression = DATA.parent / "golden/format-1/regression"
+    for new, old in ((mlp_bundle, regression), (regression, mlp_bundle)):
+        with pytest.raises(demur.DemurError, match="`against` compares classifiers only"):
+            demur.evaluate_bundle(new, mnist[2000:2010], against=old)
+
+
 def test_the_report_replaces_nothing_but_a_report(mlp_bundle, mnist, tmp_path):
     for out, cause in ((tmp_path / "data.npz", "ends in .html"), (mlp_bundle, "is a bundle")):
         with pytest.raises(demur.DemurError, match=cause):

@@ -14,7 +14,8 @@ def test_auroc_counts_a_tie_as_half():
 
 
 def test_the_catch_rate_allows_just_the_stated_false_alarms():
-    assert metrics.caught(np.arange(200.0), np.array([196.5, 197.0, 197.5, 300.0]), 0.01) == 0.5
+    positives = np.array([196.5, 197.0, 197.5, 300.0])
+    assert metrics.tpr_at_fpr(np.arange(200.0), positives, 0.01) == 0.5
 
 
 def test_calibration_error_weighs_bins_by_their_images():

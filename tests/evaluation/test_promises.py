@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy import stats
 
 import demur
@@ -11,6 +12,7 @@ from demur.bundle.store import read_bundle, write_bundle
 from demur.cli import main
 from demur.errors import DataError
 from demur.evaluation.promises import Evidence, judge
+from demur.images.augmentation import adjust_levels, as_jpeg
 from tests.conftest import DATA
 from tests.files import write_folder
 
@@ -68,6 +70,36 @@ def test_only_new_independent_images_count(promising, mnist, fashion):
     assert verdicts(promising, [replace(e, group="burst") for e in fashion[:100]]) == [TOO_FEW] * 4
 
 
+def exposures(examples):
+    """Three photos of each thing, of which no two have the same pixels."""
+    photos = []
+    for example in examples:
+        for gain in (0.8, 0.9, 1.0):
+            photo = as_jpeg(adjust_levels(Image.fromarray(example.source), gain), 90)
+            photos.append(replace(example, name=f"{example.name} {gain}", source=np.asarray(photo)))
+    return photos
+
+
+@pytest.mark.parametrize("bundle", ["plain", "regression"])
+def test_exposures_of_one_thing_count_once_unless_they_have_groups(bundle, mnist):
+    path = DATA.parent / "golden/format-1" / bundle
+    photos = exposures(mnist[2400:2500])
+    found = demur.evaluate_bundle(path, photos)
+    assert found.images == 300
+    assert 95 <= found.promises[0].images <= 105
+    apart = [replace(photo, group=photo.name) for photo in photos]
+    assert demur.evaluate_bundle(path, apart).promises[0].images == 300
+
+
+def test_exposures_do_not_tighten_the_error_bound(mlp_bundle, mnist):
+    photos = exposures(mnist[2000:2100])
+    apart = [replace(photo, group=photo.name) for photo in photos]
+    found = demur.evaluate_bundle(mlp_bundle, photos)
+    inflated = demur.evaluate_bundle(mlp_bundle, apart)
+    assert found.methods == inflated.methods
+    assert found.error_bound > 1.5 * inflated.error_bound
+
+
 def test_foreign_and_blank_rows_are_no_false_alarms(promising, mnist, fashion):
     clean = demur.evaluate_bundle(promising, mnist[2000:])
     foreign = [replace(example, label="(foreign)") for example in fashion[:300]]
@@ -77,7 +109,7 @@ def test_foreign_and_blank_rows_are_no_false_alarms(promising, mnist, fashion):
     blank = [replace(example, label=None) for example in fashion[:300]]
     assert demur.evaluate_bundle(promising, mnist[2000:] + blank).promises[0] == clean.promises[0]
     assert verdicts(promising, blank)[0] == BROKEN
-    with pytest.raises(DataError, match="Every image of --data"):
+    with pytest.raises(DataError, match="Every image of `data`"):
         demur.evaluate_bundle(promising, foreign)
 
 
@@ -98,7 +130,10 @@ def test_files_are_left_out_and_grouped_by_their_paths(promising, mnist, tmp_pat
 def test_strays_widen_the_promise(mlp_bundle, mnist, tmp_path):
     bundle = read_bundle(mlp_bundle)
     manifest = bundle.manifest.model_copy(update={"strays": Strays(fitting=2, calibration=7)})
-    write_bundle(tmp_path / "net", replace(bundle, manifest=manifest), lambda _: "")
+    detector = bundle.state.detector
+    detector = replace(detector, calibration_scores=detector.calibration_scores[:-7])
+    state = replace(bundle.state, detector=detector)
+    write_bundle(tmp_path / "net", replace(bundle, manifest=manifest, state=state), lambda _: "")
     promise = demur.evaluate_bundle(tmp_path / "net", mnist[2000:2050]).promises[0]
     assert promise.promised == manifest.promised_false_alarms > 0.019
 

@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from demur.cli.arguments import parser
@@ -12,26 +13,50 @@ from demur.system.logs import log_to_stderr
 from demur.system.spelling import command_line_spelling
 from demur.system.text import printable
 
+_FAILED = 1
 _INTERRUPTED = 130
+
+log = logging.getLogger("demur")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(parser().parse_args(argv))
-    command = options.pop("command")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
+    """Run one command, and return its exit status.
+
+    Args:
+        argv: The arguments after `demur`. The default is those of this process.
+    """
+    arguments = vars(parser().parse_args(argv))
+    command = arguments.pop("command")
+    debug = arguments.pop("debug")
+    options = {name: value for name, value in arguments.items() if value is not None}
+    log_format = options.get("log_format", "text")
+
+    log_to_stderr(log_format)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    log_to_stderr(options.get("log_format", "text"))
+
     try:
         with command_line_spelling():
-            return int(command(**{k: v for k, v in options.items() if v is not None}) or 0)
+            status: int = command(**options)
     except DemurError as error:
-        if options.get("log_format") == "json":
-            logging.getLogger("demur").error("%s", error)
-            return 1
-        print("\n".join(map(printable, f"demur: {error}".split("\n"))), file=sys.stderr)
-        return 1
+        _show_error(error, log_format, debug)
+        return _FAILED
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python flushes on exit, and would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        return _FAILED
+    return status
+
+
+def _show_error(error: DemurError, log_format: str, debug: bool) -> None:
+    if log_format == "json":
+        log.error("%s", error, exc_info=error if debug else None)
+        return
+    text = f"demur: {error}"
+    if debug:
+        text = "".join(traceback.format_exception(error)) + text
+    for line in text.split("\n"):
+        print(printable(line), file=sys.stderr)

@@ -1,4 +1,7 @@
-"""What each command does with its arguments. Imports wait, so that `--help` is instant."""
+"""What each command does with its arguments. Each returns its exit status.
+
+Whatever loads torch is imported on first use, so that `--help` is instant.
+"""
 
 import gc
 import os
@@ -8,61 +11,76 @@ from typing import Any
 
 import demur
 
+_SUCCEEDED = 0
+_SOME_UNREADABLE = 1
 _FAILED_CHECK = 3
 
 
-def serve(**options: Any) -> None:
+def serve(**options: Any) -> int:
+    """Serve until a signal says to stop."""
     demur.serve(**options)
+    return _SUCCEEDED
 
 
-def export(**options: Any) -> None:
+def export(**options: Any) -> int:
+    """Make a bundle, and describe it."""
     export_bundle = demur.export_bundle
-    gc.freeze()  # Listing a large set would otherwise keep the collector walking torch's objects.
+    # Now that torch is loaded: listing a large set would keep the collector walking its objects.
+    gc.freeze()
     print(demur.describe(export_bundle(**options)))
+    return _SUCCEEDED
 
 
-def calibrate(**options: Any) -> None:
+def calibrate(**options: Any) -> int:
+    """Calibrate a bundle again, and describe the result."""
     print(demur.describe(demur.calibrate_bundle(**options)))
+    return _SUCCEEDED
 
 
-def update(**options: Any) -> None:
+def update(**options: Any) -> int:
+    """Add training images to a bundle, and describe the result."""
     print(demur.describe(demur.update_bundle(**options)))
+    return _SUCCEEDED
 
 
 def evaluate(as_json: bool, **options: Any) -> int:
-    from demur.evaluation.text import describe_evaluation
-
+    """Print a bundle's figures. It fails if a promise is broken or an older bundle is better."""
     evaluation = demur.evaluate_bundle(**options)
-    print(evaluation.model_dump_json() if as_json else describe_evaluation(evaluation))
-    broken = any(promise.verdict == "broken" for promise in evaluation.promises)
-    return _FAILED_CHECK if broken or getattr(evaluation, "regressed", False) else 0
+    print(evaluation.model_dump_json() if as_json else evaluation.figures().as_text())
+    return _FAILED_CHECK if evaluation.failed else _SUCCEEDED
 
 
-def inspect(as_json: bool, bundle: str | None = None) -> None:
-    found = demur.read_bundle(bundle)
-    print(found.manifest.model_dump_json(indent=2) if as_json else demur.describe(found))
+def inspect(as_json: bool, bundle: str | None = None) -> int:
+    """Describe a bundle, or print its manifest."""
+    opened = demur.read_bundle(bundle)
+    print(opened.manifest.model_dump_json(indent=2) if as_json else demur.describe(opened))
+    return _SUCCEEDED
 
 
 def predict(
     images: list[Path],
-    form: str,
+    output_format: str,
     device: str,
     bundle: str | None = None,
     url: str | None = None,
     copy_outliers: Path | None = None,
     **options: Any,
 ) -> int:
-    from demur.cli import sorting
+    """Answer for image files, here or by a service. It fails if any could not be answered."""
+    from demur.cli.files import find_files, in_frames
+    from demur.cli.predicting import report_results
 
-    files = sorting.find_files(images, copy_outliers)
+    files = find_files(images, copy_outliers)
     with ExitStack() as stack:
         if url is None:
             predictor = demur.load(bundle, device)
             gc.freeze()
-            inputs = sorting.in_frames(files, predictor.manifest.input.frames)
+            inputs = in_frames(list(files), predictor.manifest.input.frames)
             results = predictor.predict_many(inputs, **options)
         else:
-            client = stack.enter_context(demur.Client(url, api_key=os.environ.get("DEMUR_API_KEY")))
-            inputs = sorting.in_frames(files, 1)
+            api_key = os.environ.get("DEMUR_API_KEY")
+            client = stack.enter_context(demur.Client(url, api_key=api_key))
+            inputs = in_frames(list(files), 1)
             results = client.predict_many(inputs, **options)
-        return int(bool(sorting.report(inputs, results, form, files, copy_outliers)))
+        counts = report_results(inputs, results, output_format, files, copy_outliers)
+    return _SOME_UNREADABLE if counts["unreadable"] else _SUCCEEDED

@@ -6,7 +6,7 @@ from demur.server.settings import Settings, environment_values, option_name, var
 
 
 def add_serving_options(command: ArgumentParser) -> None:
-    """Values stay text, and None when they are not given: `Settings` does the rest."""
+    """Add an option for each setting. Its value stays text, for `Settings` to check."""
     for name, field in Settings.model_fields.items():
         default = "none" if field.default is None else field.default
         summary = f"{field.description} ({variable_name(name)}; default: {default})"

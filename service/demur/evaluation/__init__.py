@@ -1,1 +1,1 @@
-"""Measure a bundle beside plain softmax, and write the report."""
+"""Measure a bundle of any task on familiar and foreign images, and write the report."""

@@ -7,22 +7,17 @@ worse rate. In between, the images cannot tell.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 from scipy import stats
 
 from demur.bundle.manifest import Manifest, Record
-from demur.datasets.labels import UNLABELLED
-from demur.evaluation.metrics import Mask
-from demur.evaluation.scoring import Scored
+from demur.uncertainty.decision import Mask
 from demur.uncertainty.risk_control import upper_bound
 
-FALSE_VERDICT_RISK = 0.01
+_FALSE_VERDICT_RISK = 0.01
 """The chance that any promise of a sound bundle is called broken. The promises share it equally."""
-
-ERROR = "accepted answers wrong"
 
 Verdict = Literal["held", "broken", "too few images to tell", "not a fair sample"]
 
@@ -53,25 +48,26 @@ class Evidence:
     """Given if the promise is an average over calibration sets of this size."""
 
     def p_value(self) -> float:
-        """The chance that a sound bundle gives at least so many faults."""
-        fewer = math.floor(self.faults) - 1
+        """Return the chance that a sound bundle gives at least so many faults."""
+        faults = math.floor(self.faults)
         trials = self.images + self.unlabelled
-        if fewer < 0:
+        if faults == 0:
             return 1.0
         if self.calibration_images is None:
-            return float(stats.binom.sf(fewer, trials, self.promised))
+            return float(stats.binom.sf(faults - 1, trials, self.promised))
         # One sound bundle's rate is Beta(k, n + 1 − k), with k at most R (n + 1).
         ranks = self.calibration_images + 1
         rank = self.promised * ranks
-        return float(stats.betabinom.sf(fewer, trials, rank, ranks - rank))
+        return float(stats.betabinom.sf(faults - 1, trials, rank, ranks - rank))
 
     def rules_out_plain_breach(self) -> bool:
-        """A plain breach has twice the promised odds: for a small rate, twice the rate."""
+        """Return whether twice the promised odds (for a small rate, twice it) are ruled out."""
         plain_breach = 2 * self.promised / (1 + self.promised)
         worst_case = math.ceil(self.faults) + self.unlabelled
         return bool(upper_bound(worst_case, self.images + self.unlabelled) < plain_breach)
 
     def verdict(self, risk: float) -> Verdict:
+        """Return the verdict, with this chance of calling a sound bundle's promise broken."""
         if self.p_value() < risk:
             return "broken"
         if self.rules_out_plain_breach():
@@ -80,7 +76,8 @@ class Evidence:
 
 
 def judge(evidence: Sequence[Evidence]) -> list[Promise]:
-    risk = FALSE_VERDICT_RISK / len(evidence)
+    """Return a verdict on each of one bundle's promises."""
+    risk = _FALSE_VERDICT_RISK / len(evidence)
     return [
         Promise(
             name=item.name,
@@ -94,69 +91,18 @@ def judge(evidence: Sequence[Evidence]) -> list[Promise]:
 
 
 def unjudged(item: Evidence) -> Promise:
-    """For a review table, whose images were chosen by whether they were flagged."""
+    """Return no verdict, since a review table's images were chosen by whether they were flagged."""
     return Promise(
         name=item.name, promised=item.promised, measured=None, images=0, verdict="not a fair sample"
     )
 
 
-def judge_served(evidence: Sequence[Evidence], wrong: Mask, unlabelled: int) -> list[Promise]:
-    """A sample of the accepted answers speaks for their error, and for no other promise."""
-    promises = []
-    for item in evidence:
-        if item.name == ERROR:
-            served = replace(item, faults=wrong.sum(), images=wrong.size, unlabelled=unlabelled)
-            promises += judge([served])
-        else:
-            promises.append(unjudged(item))
-    return promises
-
-
-def vouched_for(labelled: Mask) -> Mask:
-    """The images that count as familiar. Among labelled ones, those left blank are often junk."""
-    return labelled if labelled.any() else np.ones_like(labelled)
-
-
-def blank_note(familiar: Mask) -> list[str]:
-    if familiar.all():
-        return []
-    return [
-        f"{np.sum(~familiar):,} images have no label, so they do not count towards the false "
-        "alarms. Another promise gets a verdict only if their labels could not change it."
-    ]
-
-
 def false_alarms(manifest: Manifest, unfamiliar: Mask) -> Evidence:
+    """Return the evidence on the promise that every bundle makes, from familiar images' flags."""
     return Evidence(
-        "familiar images called unfamiliar",
-        manifest.promised_false_alarms,
-        unfamiliar.sum(),
-        unfamiliar.size,
+        name="familiar images called unfamiliar",
+        promised=manifest.promised_false_alarms,
+        faults=int(unfamiliar.sum()),
+        images=unfamiliar.size,
         calibration_images=manifest.calibration_images,
     )
-
-
-def classifier_evidence(manifest: Manifest, scored: Scored, familiar: Mask) -> list[Evidence]:
-    """For each promise, from independent images, of which `familiar` are vouched for."""
-    labelled = scored.labels != UNLABELLED
-    accepted = ~scored.flagged
-    targets = manifest.targets
-    evidence = [false_alarms(manifest, scored.unfamiliar[familiar])]
-    if manifest.calibration and manifest.calibration.error_bound:
-        wrong = scored.accepted_errors
-        unlabelled = int(np.sum(accepted & ~labelled))
-        bound = manifest.calibration.error_bound
-        evidence.append(Evidence(ERROR, bound, wrong.sum(), wrong.size, unlabelled))
-    for name, rate in targets.max_miss.items():
-        index = manifest.classes.indices({name})[name]
-        as_another = accepted & (scored.pmf.argmax(1) != index)
-        missed = as_another[scored.labels == index]
-        unlabelled = int(np.sum(as_another & ~labelled))
-        title = f"{name!r} images accepted as another class"
-        evidence.append(Evidence(title, rate, missed.sum(), missed.size, unlabelled))
-    if targets.max_flagged:
-        flagged = scored.flagged[familiar]
-        unlabelled = int(np.sum(scored.flagged & ~familiar))
-        rate = targets.max_flagged
-        evidence.append(Evidence("images flagged", rate, flagged.sum(), flagged.size, unlabelled))
-    return evidence

@@ -1,138 +1,246 @@
-"""Measure a regression bundle."""
+"""The `Evaluator` of regression."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from demur.bundle.contents import Bundle
+from demur.bundle.contents import RegressionBundle
+from demur.bundle.manifest import Record
+from demur.bundle.regression import RegressionManifest
 from demur.datasets.example import Example
-from demur.datasets.ledger import one_per_group, overlaps
-from demur.datasets.regression_targets import target_of
-from demur.errors import DataError
-from demur.evaluation.promises import (
-    Evidence,
-    Promise,
-    blank_note,
-    false_alarms,
-    judge,
-    unjudged,
-    vouched_for,
-)
-from demur.evaluation.results import OutputQuality, RegressionEvaluation
-from demur.images.sources import Pixels
-from demur.regressor import Regressor
-from demur.runtime.features import FeatureExtractor, FeatureSet
-from demur.runtime.mc_dropout import MCDropout
-from demur.runtime.session import Outputs
+from demur.datasets.joining import Data
+from demur.datasets.ledger import Digests
+from demur.datasets.reading import ImageReader
+from demur.datasets.regression_targets import open_regression_set, target_of
+from demur.datasets.selection import Selection
+from demur.errors import DemurError
+from demur.evaluation import samples
+from demur.evaluation.promises import Evidence, false_alarms, judge, unjudged
+from demur.evaluation.protocol import Inputs, Outcome
+from demur.evaluation.report.pages import figures_page
+from demur.evaluation.results import Evaluation, Figures, without_empty
+from demur.runtime.devices import CPU
+from demur.runtime.features import FeatureSet
+from demur.runtime.screening import group_near_duplicates
 from demur.schema import Options
+from demur.system.spelling import option
+from demur.system.text import percent
+from demur.tasks.regression.intervals import IntervalMethod, IntervalScores
+from demur.tasks.regression.task import Regressor
+from demur.tasks.summary import Table
+from demur.uncertainty.decision import Floats, Mask, decide
 
 
-class _Estimator:
-    """Stands in for a graph's runner, so that an `FeatureExtractor` can stream images through a bundle."""
+class OutputQuality(Record):
+    """How good one output's estimates and intervals are."""
 
-    def __init__(self, bundle: Bundle, device: torch.device) -> None:
-        self._passes = MCDropout(bundle, device)
-        self._regressor = Regressor(bundle.manifest, bundle.arrays, device)
-
-    def run(self, images: Pixels) -> list[NDArray[np.generic]]:
-        found = self._regressor.judge(*self._passes.spread(images, 0, Options()), 0, Options())
-        variance = found.variances["calibrated"]
-        sound = found.strangeness + found.upper.reshape(len(images), -1).sum(1)
-        return [found.unfamiliar, sound[:, None], found.mean, variance, found.upper - found.mean]
+    rmse: float
+    nll: float
+    """Of a Gaussian with the calibrated variance."""
+    coverage: float
+    width: float
 
 
-def evaluate_regression(
-    bundle: Bundle,
-    examples: list[Example],
-    foreign: dict[str, list[Example]],
-    reviewed: set[str],
-    device: torch.device,
-) -> RegressionEvaluation:
-    """`reviewed` names the images from review tables, which are no fair sample."""
-    manifest, arrays = bundle.manifest, bundle.arrays
-    assert manifest.regression is not None
-    observer = FeatureExtractor(manifest.input, _Estimator(bundle, device))
-    shape = manifest.regression.shape
-    flags: list[bool] = []
-    outcomes: list[FeatureSet] = []
-    totals, fitted, reused = np.zeros((5, shape[0])), 0, 0
-    for chunk in observer.stream(examples, "Familiar"):
-        seen = overlaps(chunk, arrays["used.fitting"])
-        chunk, fitted = chunk.rows(~seen), fitted + seen.sum()
-        reused += overlaps(
-            chunk, np.union1d(arrays["used.tuning"], arrays["used.thresholds"])
-        ).sum()
-        counts = np.zeros((len(chunk), 2, shape[0]), np.float32)
-        for example, row, flag, _, mean, variance, reach in zip(
-            chunk.examples, counts, *chunk.outputs, strict=True
-        ):
-            errors = mean - target_of(example, shape)
-            nll = (np.log(2 * np.pi * variance) + errors**2 / variance) / 2
-            terms = np.array([np.ones(shape), errors**2, nll, np.abs(errors) <= reach, 2 * reach])
-            sums = np.where(np.isnan(errors), 0, terms).reshape(*totals.shape, -1).sum(2)
-            totals += sums
-            known, _, _, covered, _ = sums
-            row[:] = known, covered
-            flags.append(flag)
-        outputs: Outputs = [chunk.outputs[0], counts[:, 0], counts[:, 1]]
-        outcomes.append(FeatureSet(chunk.examples, chunk.digests, outputs))
-    if not flags:
-        raise DataError(
-            f"The bundle {bundle.name} was fitted on these images, or on their groups, so they "
-            "would flatter it: evaluate on others."
-        )
-    notes = {
-        "No targets were found, so only the flags are measured.": not totals.any(),
-        f"Left out {fitted:,} images that the bundle was fitted on.": fitted,
-        f"{reused:,} of these images calibrated the bundle, so the figures may flatter it.": reused,
-    }
-    promises, promise_notes = _promises(bundle, FeatureSet.joined(outcomes), reviewed)
-    return RegressionEvaluation(
+class RegressionEvaluation(Evaluation):
+    """The figures of a regression."""
+
+    outputs: dict[str, OutputQuality]
+    foreign: dict[str, float]
+    """The share of each set that was flagged."""
+
+    def figures(self) -> Figures:
+        outputs: Table = [("", "RMSE", "NLL", "coverage", "interval width")]
+        for name, quality in self.outputs.items():
+            errors = (f"{quality.rmse:.4g}", f"{quality.nll:.4f}")
+            outputs.append((name, *errors, percent(quality.coverage), f"{quality.width:.4g}"))
+        foreign: Table = [("Foreign", "flagged")]
+        foreign += [(name, percent(share)) for name, share in self.foreign.items()]
+
+        headline = f"{self.subject}: {percent(self.unfamiliar)} unfamiliar."
+        tables = without_empty([self.promise_table(), outputs, foreign])
+        return Figures([headline, *self.notes], tables)
+
+
+class _Sums(NamedTuple):
+    """For each image and output, sums over the places whose target is known.
+
+    A dense output is too large to keep for a whole set.
+    """
+
+    places: Floats
+    squared_error: Floats
+    nll: Floats
+    covered: Floats
+    width: Floats
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """What is kept of each familiar image."""
+
+    examples: list[Example]
+    digests: Digests
+    unfamiliar: Mask
+    sums: _Sums
+
+    def rows(self, which: Mask) -> Self:
+        """Select some images."""
+        examples = [self.examples[row] for row in np.flatnonzero(which)]
+        sums = _Sums(*(column[which] for column in self.sums))
+        return type(self)(examples, self.digests[which], self.unfamiliar[which], sums)
+
+
+class _Batch(NamedTuple):
+    """The served answers for some images, and which of the answers are numbers."""
+
+    features: FeatureSet
+    scores: IntervalScores
+    unfamiliar: Mask
+    finite: Mask
+
+
+def open_familiar(
+    manifest: RegressionManifest, data: Data, target: Sequence[str], selection: Selection
+) -> list[Example]:
+    """List a set with its targets, which are headed as at export unless `target` names others."""
+    columns = target or manifest.regression.columns or manifest.labels
+    return open_regression_set(data, columns, selection)
+
+
+def open_foreign(data: Data, selection: Selection) -> list[Example]:
+    """List a set without reading any targets."""
+    return open_regression_set(data, None, selection)
+
+
+def evaluate(bundle: RegressionBundle, inputs: Inputs) -> Outcome:
+    """Measure the errors, the intervals and the flag.
+
+    Raises:
+        DataError: No image is usable, or a target does not fit the network's output.
+        DemurError: An older bundle is given.
+    """
+    if inputs.older is not None:
+        raise DemurError(f"{option('against')} compares classifiers only.")
+    manifest = bundle.manifest
+    method = Regressor(bundle, inputs.device).calibrated
+
+    familiar, fitted_notes = samples.drop_fitted(bundle, _measure(method, inputs.familiar))
+    unseen, reused_notes = samples.drop_calibrating(bundle, familiar)
+    sample = samples.fair_sample(unseen, inputs.reviewed)
+    vouched, blank_notes = samples.vouched_for(np.asarray(sample.sums.places.any(1)))
+    evidence = [false_alarms(manifest, sample.unfamiliar[vouched])]
+    evidence += _coverage_evidence(manifest, sample.sums)
+    if samples.named(familiar, inputs.reviewed).all():
+        promises = [unjudged(item) for item in evidence]
+    else:
+        promises = judge(evidence)
+
+    outputs = _output_qualities(manifest.labels, familiar.sums)
+    notes = [*fitted_notes, *reused_notes, *blank_notes]
+    if not outputs:
+        notes.insert(0, "No targets were found, so only the flags are measured.")
+    evaluation = RegressionEvaluation(
         model={"name": bundle.name, "version": manifest.version},
-        images=len(flags),
-        unfamiliar=float(np.mean(flags)),
-        outputs={
-            name: OutputQuality(
-                rmse=(square / n) ** 0.5, nll=nll / n, coverage=held / n, width=width / n
-            )
-            for name, (n, square, nll, held, width) in zip(manifest.labels, totals.T, strict=True)
-            if n
-        },
-        foreign={
-            name: np.concatenate([c.outputs[0] for c in observer.stream(images, "Foreign")]).mean()
-            for name, images in foreign.items()
-        },
+        images=len(familiar.examples),
+        unfamiliar=familiar.unfamiliar.mean(),
+        outputs=outputs,
+        foreign={name: _flagged_share(method, images) for name, images in inputs.foreign.items()},
         promises=promises,
-        notes=[note for note, count in notes.items() if count] + promise_notes,
+        notes=notes,
+    )
+    return Outcome(evaluation, partial(figures_page, bundle, evaluation.figures()))
+
+
+@torch.inference_mode()
+def _answer(method: IntervalMethod, examples: list[Example], title: str) -> Iterator[_Batch]:
+    """Yield what the service would answer for a set."""
+    options = Options()
+    reader = ImageReader(examples, method.manifest.input, title)
+    for images in reader:
+        outputs = method.run_network(images.pixels, options)
+        scores = method.score(outputs, options)
+        flags = decide(scores, method.thresholds(options))
+        reader.note_not_finite(images, scores.finite)
+        features = FeatureSet(images.examples, images.digests, outputs.backbone.to(CPU))
+        yield _Batch(features, scores, flags.unfamiliar, scores.finite)
+
+
+def _flagged_share(method: IntervalMethod, examples: list[Example]) -> float:
+    flags = [batch.unfamiliar[batch.finite] for batch in _answer(method, examples, "Foreign")]
+    return float(np.concatenate(flags).mean())
+
+
+def _measure(method: IntervalMethod, examples: list[Example]) -> _Measured:
+    """Answer for the familiar images, and group their near-duplicates."""
+    features = []
+    unfamiliar = []
+    sums = []
+    for batch in _answer(method, examples, "Familiar"):
+        features.append(batch.features.rows(batch.finite))
+        unfamiliar.append(batch.unfamiliar[batch.finite])
+        for row in np.flatnonzero(batch.finite):
+            sums.append(_sums(batch.scores, row, batch.features.examples[row]))
+
+    grouped = group_near_duplicates(FeatureSet.joined(features), method.manifest.input)
+    columns = [np.array(column) for column in zip(*sums, strict=True)]
+    return _Measured(grouped.examples, grouped.digests, np.concatenate(unfamiliar), _Sums(*columns))
+
+
+def _sums(scores: IntervalScores, row: np.intp, example: Example) -> _Sums:
+    """Compare one answer with its target."""
+    mean = scores.mean[row]
+    variance = scores.variances["calibrated"][row]
+    half_width = scores.upper[row] - mean
+    error = mean - target_of(example, mean.shape)
+    known = ~np.isnan(error)
+
+    def total(values: np.ndarray) -> Floats:
+        by_output = np.where(known, values, 0).reshape(len(mean), -1)
+        return np.asarray(by_output.sum(1, np.float64))
+
+    return _Sums(
+        places=total(known),
+        squared_error=total(error**2),
+        nll=total((np.log(2 * np.pi * variance) + error**2 / variance) / 2),
+        covered=total(np.abs(error) <= half_width),
+        width=total(2 * half_width),
     )
 
 
-def _promises(
-    bundle: Bundle, outcomes: FeatureSet, reviewed: set[str]
-) -> tuple[list[Promise], list[str]]:
-    """`outcomes` has each image's flag, and each output's counts of known and covered places."""
-    manifest = bundle.manifest
-    assert manifest.regression is not None
-    fair = np.array([example.name not in reviewed for example in outcomes.examples])
-    calibrating = np.union1d(bundle.arrays["used.tuning"], bundle.arrays["used.thresholds"])
-    counted = outcomes.rows(fair & ~overlaps(outcomes, calibrating))
-    unfamiliar, known, covered = counted.rows(one_per_group(counted)).outputs
-    familiar = vouched_for(np.asarray(known.any(1)))
-    evidence = [false_alarms(manifest, unfamiliar[familiar].astype(bool))]
+def _output_qualities(names: list[str], sums: _Sums) -> dict[str, OutputQuality]:
+    """Return the figures of each output that has any targets."""
+    qualities = {}
+    for output, name in enumerate(names):
+        places = sums.places[:, output].sum()
+        if places == 0:
+            continue
+        qualities[name] = OutputQuality(
+            rmse=np.sqrt(sums.squared_error[:, output].sum() / places),
+            nll=sums.nll[:, output].sum() / places,
+            coverage=sums.covered[:, output].sum() / places,
+            width=sums.width[:, output].sum() / places,
+        )
+    return qualities
+
+
+def _coverage_evidence(manifest: RegressionManifest, sums: _Sums) -> list[Evidence]:
+    """Return how often each output's target lay outside its interval."""
+    evidence = []
     for output, name in enumerate(manifest.labels):
         # The places of a dense output are far from independent, so each image is one trial.
-        images = int(np.count_nonzero(known[:, output]))
-        places = known[:, output].sum(dtype=float)
-        missed = places - covered[:, output].sum(dtype=float)
-        evidence.append(
-            Evidence(
-                f"{name!r} outside its interval",
-                round(1 - manifest.regression.coverage, 12),
-                faults=missed * images / places if images else 0,
-                images=images,
-                calibration_images=manifest.calibration_images,
-            )
+        images = int(np.count_nonzero(sums.places[:, output]))
+        places = sums.places[:, output].sum()
+        missed = places - sums.covered[:, output].sum()
+        item = Evidence(
+            name=f"{name!r} outside its interval",
+            promised=round(1 - manifest.regression.coverage, 12),
+            faults=missed * images / places if images else 0,
+            images=images,
+            calibration_images=manifest.calibration_images,
         )
-    if not fair.any():
-        return [unjudged(item) for item in evidence], []
-    return judge(evidence), blank_note(familiar)
+        evidence.append(item)
+    return evidence

@@ -1,90 +1,64 @@
-"""The figures that an evaluation yields."""
+"""What an evaluation of any task yields."""
 
-from typing import Literal
+from abc import abstractmethod
+from typing import NamedTuple
 
 from pydantic import Field
 
-from demur.bundle.contents import Bundle
 from demur.bundle.manifest import Record
-from demur.datasets.labels import UNLABELLED
-from demur.evaluation.methods import Detection, Quality, answers_by_method, detection, quality
 from demur.evaluation.promises import Promise
-from demur.evaluation.scoring import Scored
-from demur.evaluation.served import ServedError
 from demur.schema import ModelId
+from demur.system.text import percent, printable, table
+from demur.tasks.summary import Table
 
 
-class Change(Record):
-    """The share of images that something happened to, under an older bundle and this one."""
+class Figures(NamedTuple):
+    """Results for a person to read."""
 
-    measure: str
-    before: float
-    after: float
-    verdict: Literal["better", "same", "worse", "traded"]
-    """`same` is no clear difference: the images may be too few to show one."""
+    sentences: list[str]
+    tables: list[Table]
 
-    @property
-    def verdict_in_words(self) -> str:
-        return "no clear difference" if self.verdict == "same" else self.verdict
+    def as_text(self) -> str:
+        """Lay them out for a terminal."""
+        paragraph = "\n".join(map(printable, self.sentences))
+        return "\n\n".join([paragraph, *map(table, self.tables)])
 
 
 class Evaluation(Record):
+    """The figures that every task has."""
+
     model: ModelId
     images: int
-    labelled: int
-    flagged: float
+    """The familiar images that were measured."""
     unfamiliar: float
-    error_bound: float | None = None
-    """On the error among accepted answers, with 95% confidence; None if none holds."""
-    methods: dict[str, Quality]
-    foreign: dict[str, dict[str, Detection]]
-    """By set, then by method."""
+    """The share of them that was called unfamiliar."""
     promises: list[Promise] = Field(default_factory=list)
-    served: list[ServedError] = Field(default_factory=list)
-    """From a review table: for each version, and last for all of them."""
-    changes: list[Change] = Field(default_factory=list)
-    regressed: bool = False
     notes: list[str] = Field(default_factory=list)
 
+    @property
+    def failed(self) -> bool:
+        """Whether the bundle should not be put into service."""
+        return any(promise.verdict == "broken" for promise in self.promises)
 
-class OutputQuality(Record):
-    rmse: float
-    nll: float
-    """Of a Gaussian with the calibrated variance."""
-    coverage: float
-    width: float
+    @property
+    def subject(self) -> str:
+        """What was measured on what, in words."""
+        return f"{self.model['name']} {self.model['version']} on {self.images:,} familiar images"
+
+    @abstractmethod
+    def figures(self) -> Figures:
+        """Return the results in sentences and tables."""
+
+    def promise_table(self) -> Table:
+        """Return each promise beside what was measured."""
+        rows: Table = [("Promise", "promised", "measured", "images", "")]
+        for promise in self.promises:
+            promised = f"at most {percent(promise.promised)}"
+            measured = percent(promise.measured)
+            rows.append((promise.name, promised, measured, f"{promise.images:,}", promise.verdict))
+        return rows
 
 
-class RegressionEvaluation(Record):
-    model: ModelId
-    images: int
-    unfamiliar: float
-    outputs: dict[str, OutputQuality]
-    foreign: dict[str, float]
-    """The share of each set that was flagged."""
-    promises: list[Promise]
-    notes: list[str]
-
-
-def measure(bundle: Bundle, familiar: Scored, foreign: dict[str, Scored]) -> Evaluation:
-    manifest, labelled = bundle.manifest, familiar.rows(familiar.labels != UNLABELLED)
-    known = answers_by_method(labelled, manifest) if len(labelled) else {}
-    usual = answers_by_method(familiar, manifest)
-    return Evaluation(
-        model={"name": bundle.name, "version": manifest.version},
-        images=len(familiar),
-        labelled=len(labelled),
-        flagged=familiar.flagged.mean(),
-        unfamiliar=familiar.unfamiliar.mean(),
-        methods={
-            method: quality(answers, labelled.labels, manifest.labels)
-            for method, answers in known.items()
-        },
-        foreign={
-            name: {
-                method: detection(usual[method], answers)
-                for method, answers in answers_by_method(scored, manifest).items()
-            }
-            for name, scored in foreign.items()
-        },
-    )
+def without_empty(tables: list[Table]) -> list[Table]:
+    """Return the tables that have more than their headings."""
+    return [rows for rows in tables if len(rows) > 1]

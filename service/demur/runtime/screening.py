@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,9 +34,7 @@ def screen(images: FeatureSet, preprocessing: Preprocessing) -> Screened:
     """Group a set's near-duplicates and find its strays, and log what was found."""
     examples: list[Example] = []
     strays: list[Example] = []
-    parts = len(images) // (IMAGES_AT_ONCE + 1) + 1
-    for rows in np.array_split(np.arange(len(images)), parts):
-        part = images.rows(rows)
+    for part in _parts(images):
         firsts = _first_of_each_group(part, preprocessing)
         grouped = _with_groups(part, firsts)
         examples += grouped
@@ -44,6 +42,15 @@ def screen(images: FeatureSet, preprocessing: Preprocessing) -> Screened:
     _log_groups(images.examples, examples)
     log_strays(strays)
     return Screened(replace(images, examples=examples), frozenset(strays))
+
+
+def group_near_duplicates(images: FeatureSet, preprocessing: Preprocessing) -> FeatureSet:
+    """Return a set with a group for each near-duplicate that has none, and log how many."""
+    examples: list[Example] = []
+    for part in _parts(images):
+        examples += _with_groups(part, _first_of_each_group(part, preprocessing))
+    _log_groups(images.examples, examples)
+    return replace(images, examples=examples)
 
 
 def repeats(
@@ -67,6 +74,13 @@ def log_strays(strays: Sequence[Example]) -> None:
     )
     for example in strays[:_STRAYS_NAMED]:
         log.warning("  %s", example.name)
+
+
+def _parts(images: FeatureSet) -> Iterator[FeatureSet]:
+    """Yield a set in the fewest equal parts within which every pair can be compared."""
+    count = len(images) // (IMAGES_AT_ONCE + 1) + 1
+    for rows in np.array_split(np.arange(len(images)), count):
+        yield images.rows(rows)
 
 
 def _first_of_each_group(images: FeatureSet, preprocessing: Preprocessing) -> NDArray[np.intp]:

@@ -17,17 +17,20 @@ class Presenter(Protocol):
     def from_json(self, reply: dict[str, Any]) -> dict[str, Any]:
         """Return a parsed reply with the types that the same answer has in process."""
 
-    def cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
-        """Return `answer` in words, and `confidence` and `set` where the task has them."""
+    def cells(self, answer: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `answer` in words, with a `confidence` and a `set` of labels if there are any."""
 
-    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, Any]:
         """Return the task's columns of a review table.
 
         Those for a person to fill in are empty, since a guess that stood there would be believed.
         """
 
 
-_PRESENTERS: list[Presenter] = [PredictionPresenter(), EstimatePresenter()]
+PRESENTERS: dict[str, Presenter] = {
+    "classification": PredictionPresenter(),
+    "regression": EstimatePresenter(),
+}
 
 
 def presenter_for(answer: Mapping[str, Any]) -> Presenter:
@@ -36,7 +39,7 @@ def presenter_for(answer: Mapping[str, Any]) -> Presenter:
     Raises:
         DemurError: The answer is of a task that this release does not have.
     """
-    for presenter in _PRESENTERS:
+    for presenter in PRESENTERS.values():
         if presenter.recognises(answer):
             return presenter
     raise DemurError("This answer is of a task that is not known here: upgrade demur.")

@@ -13,12 +13,12 @@ class PredictionPresenter:
     def from_json(self, reply: dict[str, Any]) -> dict[str, Any]:
         return reply
 
-    def cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
-        cells = {"answer": answer["class"], "confidence": f"{answer['confidence']:.6g}"}
+    def cells(self, answer: Mapping[str, Any]) -> dict[str, Any]:
+        cells = {"answer": answer["class"], "confidence": answer["confidence"]}
         if "prediction_set" in answer:
-            cells["set"] = "|".join(answer["prediction_set"])
+            cells["set"] = answer["prediction_set"]
         return cells
 
-    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, Any]:
         confidence = f"{answer['confidence']:.4f}"
         return {"label": "", "predicted": answer["class"], "confidence": confidence}

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 
 class EstimatePresenter:
     """The `Presenter` of regression."""
@@ -19,7 +17,7 @@ class EstimatePresenter:
         variance = {name: _array(values) for name, values in reply["variance"].items()}
         return reply | {"mean": _array(reply["mean"]), "interval": interval, "variance": variance}
 
-    def cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+    def cells(self, answer: Mapping[str, Any]) -> dict[str, Any]:
         if answer["mean"].ndim > 1:
             return {"answer": "a dense output, which --json prints"}
         interval = answer["interval"]
@@ -27,11 +25,14 @@ class EstimatePresenter:
         outputs = [f"{mean:.4g} ({lower:.4g} to {upper:.4g})" for mean, lower, upper in rows]
         return {"answer": "  ".join(outputs)}
 
-    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, str]:
+    def review_cells(self, answer: Mapping[str, Any]) -> dict[str, Any]:
         if answer["mean"].ndim > 1:
             return {"target": ""}
         return dict.fromkeys(answer["outputs"], "")
 
 
-def _array(values: list[Any]) -> np.ndarray:
+def _array(values: list[Any]) -> Any:
+    # Every command's parser loads this module, and `--help` should not wait for numpy.
+    import numpy as np
+
     return np.array(values, np.float32)
