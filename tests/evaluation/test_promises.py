@@ -83,10 +83,10 @@ def exposures(examples):
 @pytest.mark.parametrize("bundle", ["plain", "regression"])
 def test_exposures_of_one_thing_count_once_unless_they_have_groups(bundle, mnist):
     path = DATA.parent / "golden/format-1" / bundle
-    photos = exposures(mnist[2400:2500])
+    photos = exposures([replace(example, label=None) for example in mnist[2400:2500]])
     found = demur.evaluate_bundle(path, photos)
     assert found.images == 300
-    assert 95 <= found.promises[0].images <= 105
+    assert 90 <= found.promises[0].images <= 100
     apart = [replace(photo, group=photo.name) for photo in photos]
     assert demur.evaluate_bundle(path, apart).promises[0].images == 300
 
