@@ -90,6 +90,13 @@ def test_a_regression_sets_the_exit_status(mlp_bundle, mnist, tmp_path, capsys):
     assert compare(tmp_path / "timid", mlp_bundle)[0] == 3
 
 
+def test_an_image_that_is_listed_twice_is_compared_once(mlp_bundle, mnist):
+    images = [replace(example, group=example.name) for example in mnist[2000:2050]]
+    once = demur.evaluate_bundle(mlp_bundle, images, against=mlp_bundle)
+    twice = demur.evaluate_bundle(mlp_bundle, images + images[:20], against=mlp_bundle)
+    assert twice.changes == once.changes
+
+
 def test_only_classifiers_are_compared(mlp_bundle, mnist):
     regression = DATA.parent / "golden/format-1/regression"
     for new, old in ((mlp_bundle, regression), (regression, mlp_bundle)):

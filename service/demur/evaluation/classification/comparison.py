@@ -1,6 +1,7 @@
 """Whether a new bundle is worse than an old one, image for image."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -78,11 +79,13 @@ def _is_fair_trade(flags: Change, acceptances: list[Change]) -> bool:
 
 def _paired(old: Scored, new: Scored) -> tuple[Scored, Scored]:
     """Return each bundle's answers on the independent images that both could score."""
-    shared = _among(new, set(old.examples))
-    if len(shared) == 0:
+    shared = set(old.examples) & set(new.examples)
+    if not shared:
         raise DataError("No image is new to both bundles, so they cannot be compared.")
-    independent = one_per_group(shared)
-    return _among(old, set(independent.examples)), independent
+    after = _among(new, shared)
+    # The digests choose each group's image, and they vary with a bundle's preprocessing.
+    before = replace(_among(old, shared), digests=after.digests)
+    return one_per_group(before), one_per_group(after)
 
 
 def _among(scored: Scored, examples: Collection[Example]) -> Scored:
