@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from fractions import Fraction
 
 _on_command_line = ContextVar("on_command_line", default=False)
 
@@ -33,6 +34,8 @@ def option(keyword: str, value: object = None) -> str:
         return _as_flag(keyword, value)
     if value is None:
         return f"`{keyword}`"
+    if isinstance(value, Fraction):  # As one would type it: 1/255.
+        return f"{keyword}={value}"
     return f"{keyword}={value!r}"
 
 

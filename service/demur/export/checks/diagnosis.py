@@ -22,7 +22,7 @@ from demur.images.preprocessing import Preprocessing
 from demur.images.sources import Pixels
 from demur.images.streaming import batch_size, decoded_batches
 from demur.runtime.backbone import Backbone
-from demur.system.spelling import on_command_line, option, options
+from demur.system.spelling import option, options
 from demur.uncertainty.decision import Floats
 
 _CLEAR_WIN = 0.005
@@ -96,8 +96,7 @@ class Trial:
 
         before = np.mean(self._predicted(default) == labels)
         after = np.mean(self._predicted(best) == labels)
-        fraction = Fraction(default.scale).limit_denominator(1000)
-        scale = fraction if on_command_line() else default.scale
+        scale = Fraction(default.scale).limit_denominator(1000)
         raise ModelError(
             f"The network is right on {before:.1%} of {len(self):,} images with the default "
             f"preprocessing, and on {after:.1%} with\n  {options_for(best, default)}\n"
