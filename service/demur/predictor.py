@@ -11,14 +11,14 @@ import torch
 from demur.bundle.contents import AnyBundle
 from demur.bundle.locations import Location
 from demur.bundle.store import read_bundle
-from demur.errors import DemurError, ModelError, UnprocessableError
+from demur.errors import DemurError, ModelError
 from demur.images.sources import Frames, ImageLike, Pixels, check_several
 from demur.images.streaming import decoded_batches
 from demur.runtime.devices import choose_device
 from demur.runtime.session import CUDA_PROVIDER, cuda_provider_installed
 from demur.schema import Answer, Fused, Latency, ModelId, OptionKeywords, Options, milliseconds
 from demur.tasks.classification.fusion import Fusion
-from demur.tasks.protocol import Method
+from demur.tasks.protocol import Method, not_finite_error
 from demur.tasks.registry import TASKS
 from demur.uncertainty.decision import decide
 
@@ -207,7 +207,7 @@ def fuse_decoded(
     method = Fusion([predictor.task for predictor in predictors], len(pixels[0]), options)
     try:
         (result,) = _answer(method, pixels, [arrival], options, predictors[0].identity)
-    except ModelError as error:
+    except DemurError as error:
         return error.detached()
     return cast(Fused | DemurError, result)
 
@@ -231,8 +231,7 @@ def _answer(
     results: list[Result] = []
     for response, finite, arrival in zip(responses, scores.finite.tolist(), arrivals, strict=True):
         if not finite:
-            message = "The network's output for this image is not a number."
-            results.append(UnprocessableError(message, "not_finite"))
+            results.append(not_finite_error())
             continue
         queue_seconds = 0.0 if arrival.queued_at is None else started - arrival.queued_at
         latency: Latency = {

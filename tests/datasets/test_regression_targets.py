@@ -97,3 +97,10 @@ def test_a_foreign_row_counts_in_a_table_above_subfolders(tmp_path):
     familiar, foreign = open_regression_set(tmp_path)
     assert familiar.target.tolist() == [1]
     assert foreign.label == FOREIGN
+
+
+def test_a_misspelt_column_is_not_replaced_by_another(tmp_path):
+    (tmp_path / "a.png").touch()
+    (tmp_path / "set.csv").write_text("path,angle,label\na.png,0.5,3\n")
+    with pytest.raises(DataError, match="does not have all of the columns 'angel'"):
+        open_regression_set(tmp_path / "set.csv", ["angel"])

@@ -158,15 +158,15 @@ def _target_columns(table: Table, headings: Sequence[str], frame_columns: list[i
     if found and None not in found:
         return [column for column in found if column is not None]
     generic = table.headed("target", "label")
-    if generic is not None:
-        return [generic]
-
     others = sorted(table.filled - {*frame_columns, table.group})
+    # Beside other columns, a heading that is missing may be a misspelling of one of those.
+    outputs_are_named = not all(heading.isdecimal() for heading in headings)
+    if generic is not None and (others == [generic] or not outputs_are_named):
+        return [generic]
     if not others:
         return []
-    outputs_are_named = not all(heading.isdecimal() for heading in headings)
-    names_disagree = outputs_are_named and len(table.header) > 0
-    if len(others) <= max(1, len(headings)) and not names_disagree:
+    can_go_by_position = not outputs_are_named or not table.header
+    if can_go_by_position and len(others) <= max(1, len(headings)):
         return others
 
     if headings:

@@ -49,10 +49,6 @@ class Scored(ClassScores):
         return replace(self, thresholds=self.thresholds._replace(confidence=gamma))
 
     @property
-    def ambiguous(self) -> Mask:
-        return decide(self, self.thresholds).ambiguous
-
-    @property
     def unfamiliar(self) -> Mask:
         return decide(self, self.thresholds).unfamiliar
 

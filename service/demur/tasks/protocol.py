@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 
 from demur.bundle.contents import Bundle
+from demur.errors import UnprocessableError
 from demur.runtime.session import Session
 from demur.schema import Options
 from demur.tasks.summary import Summary
@@ -18,6 +19,11 @@ from demur.uncertainty.decision import Flags, Scores, Thresholds
 
 Response = dict[str, Any]
 """An answer's fields, before the predictor adds the model and the latencies."""
+
+
+def not_finite_error() -> UnprocessableError:
+    """Return the error for an image whose scores are not all numbers."""
+    return UnprocessableError("The network's output for this image is not a number.", "not_finite")
 
 
 class Method(Protocol):

@@ -97,3 +97,13 @@ def test_what_cannot_be_fused(digits):
     ]:
         with pytest.raises(DemurError, match=cause):
             demur.fuse(models, views, **options)
+
+
+def test_a_view_without_a_number_is_named(digits):
+    bundle = demur.read_bundle()
+    posterior = bundle.state.posterior
+    broken = replace(posterior, weights=[posterior.weights[0] * torch.nan])
+    predictor = Predictor(replace(bundle, state=replace(bundle.state, posterior=broken)))
+    with pytest.raises(DemurError, match="not a number") as caught:
+        demur.fuse([digits, predictor], [SEVEN, AMBIGUOUS])
+    assert caught.value.code == "not_finite"

@@ -13,7 +13,7 @@ from demur.schema import Options, View
 from demur.tasks.classification.head import LogitGaussian
 from demur.tasks.classification.scores import ClassScores, class_responses
 from demur.tasks.classification.task import Classifier
-from demur.tasks.protocol import Response, Task
+from demur.tasks.protocol import Response, Task, not_finite_error
 from demur.tasks.supported_options import invalid_option
 from demur.uncertainty.decision import Flags, Mask, Scores, Thresholds, decide
 from demur.uncertainty.laplace.fusion import pool_gaussians
@@ -73,7 +73,6 @@ class FusedScores(ClassScores):
     """The one row of a fused answer, with the views that it was made of."""
 
     views: list[View]
-    mostly_unfamiliar: bool
 
 
 class Fusion:
@@ -109,39 +108,55 @@ class Fusion:
         return [_run_distinct(classifier, views) for classifier, views in pairs]
 
     def score(self, outputs: list[Frames], options: Options) -> FusedScores:
+        """Pool the familiar views, or all of the views if none is familiar.
+
+        Raises:
+            UnprocessableError: A network's output for a view is not a number.
+        """
         pairs = zip(self._classifiers, outputs, strict=True)
         opinions = [_opinion(classifier, frames) for classifier, frames in pairs]
+        none_familiar = all(opinion.unfamiliar.all() for opinion in opinions)
+        used = [~opinion.unfamiliar | none_familiar for opinion in opinions]
+
         # The same bundle under two names knows nothing new.
-        by_version = {opinion.classifier.manifest.version: opinion for opinion in opinions}
-        distinct = list(by_version.values())
-        unfamiliar = np.concatenate([opinion.unfamiliar for opinion in distinct])
-
-        def used(opinion: Opinion) -> Mask:
-            return ~opinion.unfamiliar | unfamiliar.all()
-
-        gaussians = [opinion.gaussian(used(opinion)) for opinion in distinct if used(opinion).any()]
-        pmf = mean_softmax(*pool_gaussians(gaussians), self._first.calibrated.head.noise())
-        fused = ClassScores.of(pmf, _typical_view([opinion.scores for opinion in distinct]))
-        return FusedScores(
-            ood_score=fused.ood_score,
-            familiarity=fused.familiarity,
-            pmf=fused.pmf,
-            views=[view for opinion in opinions for view in opinion.views(used(opinion))],
-            # Or among many views of a foreign object, one lucky one would be enough.
-            mostly_unfamiliar=bool(unfamiliar.mean() > 0.5),
-        )
+        gaussians = {}
+        views = []
+        for opinion, mask in zip(opinions, used, strict=True):
+            views += opinion.views(mask)
+            if mask.any():
+                gaussians[opinion.classifier.manifest.version] = opinion.gaussian(mask)
+        mean, root = pool_gaussians(list(gaussians.values()))
+        pmf = mean_softmax(mean, root, self._first.calibrated.head.noise())
+        fused = ClassScores.of(pmf, self._median_view(opinions))
+        return FusedScores(fused.ood_score, fused.familiarity, fused.pmf, views)
 
     def thresholds(self, options: Options) -> Thresholds:
-        """Return only the confidence's: each view has met its own classifier's other threshold."""
-        return Thresholds(confidence=self._first.calibrated.thresholds(options).confidence)
+        return self._first.calibrated.thresholds(options)
 
     def respond(
         self, outputs: list[Frames], scores: FusedScores, flags: Flags, options: Options
     ) -> list[Response]:
-        flags = flags._replace(unfamiliar=np.array([scores.mostly_unfamiliar]))
         (response,) = class_responses(scores, flags, self._first.manifest.labels)
         response["views"] = scores.views
         return [response]
+
+    def _median_view(self, opinions: list[Opinion]) -> Scores:
+        """Return the test of the middle view, which is unfamiliar just if most of the views are.
+
+        Among many views of a foreign object, one lucky one must not be enough.
+        """
+        distinct = {opinion.classifier.manifest.version: opinion for opinion in opinions}
+        threshold = self._first.manifest.thresholds.familiarity
+        tests = []
+        for opinion in distinct.values():
+            # Each model's own threshold is put where the first model's is.
+            own_threshold = opinion.classifier.manifest.thresholds.familiarity
+            familiarity = opinion.scores.familiarity
+            if own_threshold != threshold:
+                familiarity = np.minimum(familiarity / own_threshold * threshold, 1)
+            tests += zip(familiarity, opinion.scores.ood_score, strict=True)
+        middle_familiarity, middle_score = sorted(tests)[len(tests) // 2]
+        return Scores(np.array([middle_score]), np.array([middle_familiarity]))
 
 
 def _run_distinct(classifier: Classifier, views: Sequence[Pixels]) -> Frames:
@@ -155,13 +170,7 @@ def _run_distinct(classifier: Classifier, views: Sequence[Pixels]) -> Frames:
 def _opinion(classifier: Classifier, frames: Frames) -> Opinion:
     method = classifier.calibrated
     scores = method.score(frames.output, Options())
+    if not scores.finite.all():
+        raise not_finite_error()
     flags = decide(scores, method.thresholds(Options()))
     return Opinion(classifier, frames, scores, flags.unfamiliar)
-
-
-def _typical_view(parts: list[ClassScores]) -> Scores:
-    """Return the median familiarity. The score is no number if any view's is none."""
-    familiarity = np.sort(np.concatenate([part.familiarity for part in parts]))
-    middle = len(familiarity) // 2
-    finite = all(part.finite.all() for part in parts)
-    return Scores(np.array([0.0 if finite else np.nan]), familiarity[middle : middle + 1])
