@@ -16,7 +16,7 @@ from demur.datasets.example import Example
 from demur.evaluation import metrics
 from demur.evaluation.classification.methods import answers_by_method, quality
 from demur.export.backbone.splitting import split_network
-from demur.export.fitting.splits import Sets
+from demur.export.fitting.sets import Sets
 from demur.export.sources.opening import open_model
 from demur.images.augmentation import adjust_levels, as_jpeg
 from demur.system.text import table

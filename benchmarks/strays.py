@@ -12,7 +12,7 @@ from benchmarks.trials import Memory, Trial, folds
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
 from demur.export.backbone.splitting import split_network
-from demur.export.fitting.splits import Sets
+from demur.export.fitting.sets import Sets
 from demur.export.sources.opening import open_model
 from demur.system.text import percent, table
 

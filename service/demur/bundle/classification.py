@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from demur.bundle.manifest import FamiliarityThreshold, Fitting, Manifest, Record
+from demur.bundle.manifest import FamiliarityThreshold, Fitting, Manifest, RateKind, Record
 from demur.bundle.serialisation import ArrayReader, Arrays, Schema, Stored, as_array
 from demur.bundle.state import KRONECKER, State, read_common_state, reader_for
 from demur.datasets.labels import Classes
@@ -49,8 +49,9 @@ class OperatingPoint(Record):
 
 
 class Calibration(Record):
-    """Measured on the unseen, independent images that set the thresholds."""
+    """Measured on the out-of-sample answers, of independent images, that set the threshold."""
 
+    kind: RateKind = "held-out"
     images: int
     labelled: int
     blank_rows: int = Field(default=0, description="Left out for want of a label that others had.")
@@ -89,10 +90,6 @@ class ClassifierManifest(Manifest):
     def classes(self) -> Classes:
         """The labels, with the means to find one by any of its names."""
         return Classes(self.labels, self.synsets)
-
-    @property
-    def calibration_images(self) -> int:
-        return self.calibration.images
 
     @property
     def expected_flags(self) -> dict[str, float]:

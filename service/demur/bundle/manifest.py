@@ -1,7 +1,6 @@
 """What manifest.json says about a bundle of any task."""
 
 import math
-from abc import abstractmethod
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,6 +13,15 @@ FORMAT = 2
 DEFAULT_FALSE_ALARM_RATE = 0.01
 
 Rate = Annotated[float, Field(gt=0, lt=1)]
+ScoreKind = Literal["kernel", "gaussians"]
+RateKind = Annotated[
+    Literal["held-out", "cross-fitted"],
+    Field(
+        description="`held-out`: measured on images that had no part in the fit. `cross-fitted`: "
+        "some or all are fitting images, each scored by a fit without its group, which gives "
+        "estimates and no bounds."
+    ),
+]
 
 
 class Record(BaseModel):
@@ -59,6 +67,23 @@ class Strays(Record):
     calibration: int = Field(default=0, description="How many would have set the threshold.")
 
 
+class Caught(Record):
+    """How the familiarity test did on foreign images that it had not been fitted on."""
+
+    images: int
+    share: float
+
+
+class Flag(Record):
+    """The familiarity test."""
+
+    score: ScoreKind = Field(description="`gaussians` is the score that 0.1.0 fitted.")
+    kind: RateKind
+    images: int = Field(description="How many independent images a familiarity is the rank among.")
+    generated: Caught | None = Field(default=None, description="Of export's own test pictures.")
+    foreign: Caught | None = Field(default=None, description="Of the user's foreign examples.")
+
+
 class Manifest(Record):
     """The fields that every task has."""
 
@@ -72,20 +97,11 @@ class Manifest(Record):
     fitting: Fitting
     thresholds: FamiliarityThreshold
     targets: Guarantees
+    flag: Flag
     strays: Strays
     files: dict[str, str] = Field(default={}, description="The SHA-256 of each file.")
     created: str = ""
     version: str = Field(default="", description="A hash of all that decides an answer.")
-
-    @property
-    @abstractmethod
-    def calibration_images(self) -> int:
-        """How many unseen, independent images set the thresholds."""
-
-    @property
-    def familiarity_scores(self) -> int:
-        """How many calibration scores a familiarity is the rank among."""
-        return self.calibration_images - self.strays.calibration
 
     @property
     def promised_false_alarms(self) -> float:
@@ -94,14 +110,14 @@ class Manifest(Record):
         The strays were taken off the top of the calibration scores, so a new image has that many
         more places in which to be flagged.
         """
-        ranks = self.familiarity_scores + 1
+        ranks = self.flag.images + 1
         strays = self.strays.calibration
         return (self.thresholds.familiarity * ranks + strays) / (ranks + strays)
 
     @property
     def expected_flags(self) -> dict[str, float]:
         """The share of familiar images with each reason. One with both counts as unfamiliar."""
-        ranks = self.familiarity_scores + 1
+        ranks = self.flag.images + 1
         flagged_ranks = math.floor(self.thresholds.familiarity * ranks + 1e-9)
         strays = self.strays.calibration
         return {"unfamiliar": (flagged_ranks + strays) / (ranks + strays), "ambiguous": 0.0}

@@ -8,7 +8,7 @@ import torch
 from demur.bundle.serialisation import Arrays
 from demur.runtime.backbone import TAPS, THUMBNAIL
 from demur.runtime.session import Session
-from demur.uncertainty.ood.score import BLANK_SCORE
+from demur.uncertainty.ood.blanks import BLANK_SCORE
 from demur.uncertainty.ood.strays import far_out
 
 Fields = dict[str, Any]
@@ -102,6 +102,7 @@ def _discount_strays(fields: Fields, arrays: Arrays) -> None:
 
     ordinary = scores[~strays]
     arrays["calibration_scores"] = ordinary
+    fields["flag"] = {"score": "gaussians", "kind": "held-out", "images": len(ordinary)}
     fields["strays"] = {"calibration": int(strays.sum())}
     # Fewer scores may not reach the old rate, which would then flag nothing.
     rate = max(rate, 1 / (len(ordinary) + 1))

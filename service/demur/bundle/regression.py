@@ -42,10 +42,6 @@ class RegressionManifest(Manifest):
         """How many numbers one answer has."""
         return math.prod(self.regression.shape)
 
-    @property
-    def calibration_images(self) -> int:
-        return self.regression.images
-
 
 _INTERVALS = Schema(
     ConformalIntervals,
@@ -70,7 +66,7 @@ class RegressionState(State):
             MalformedError: An array is missing, or does not fit the manifest.
         """
         reader = reader_for(manifest, arrays).with_lengths(
-            residual_levels=len(RESIDUAL_LEVELS), calibration_images=manifest.calibration_images
+            residual_levels=len(RESIDUAL_LEVELS), calibration_images=manifest.regression.images
         )
         common = read_common_state(manifest, reader)
         last_layer = None

@@ -1,14 +1,16 @@
 """The fitted state that every task has, and the keys of head.npz that hold it."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from demur.bundle.manifest import Manifest
+from demur.bundle.manifest import Manifest, ScoreKind
 from demur.bundle.serialisation import ArrayReader, Arrays, Schema, Stored
 from demur.datasets.ledger import DataLedger, Role
 from demur.uncertainty.laplace.covariance import KroneckerCovariance
-from demur.uncertainty.ood.detector import OODDetector
-from demur.uncertainty.ood.gaussians import ClassGaussians
-from demur.uncertainty.ood.score import OODScore
+from demur.uncertainty.ood.detector import OODDetector, OODScore
+from demur.uncertainty.ood.embedding import Embedding
+from demur.uncertainty.ood.gaussians import ClassGaussians, GaussianScore
+from demur.uncertainty.ood.kernel import KernelScore, Signals, StoredVectors
 from demur.uncertainty.variances import NOISE_LEVELS, ADFCorrection
 
 KRONECKER = Schema(
@@ -18,8 +20,35 @@ KRONECKER = Schema(
     eigenvalues=Stored("eigenvalues", "rank_and_rest"),
     eigenvectors=Stored("eigenvectors", "inputs rank"),
 )
-_OOD_SCORE = Schema(
-    OODScore,
+_KERNEL_SCORE = Schema(
+    KernelScore,
+    embedding=Schema(
+        Embedding,
+        widths=Stored("tap_widths", "embedded_taps"),
+        shares=Stored("tap_shares", "embedded_taps"),
+    ),
+    signals=Schema(
+        Signals,
+        vectors=Schema(
+            StoredVectors,
+            familiar=Stored("familiar", "familiar embedding"),
+            classes=Stored("classes", "familiar"),
+            folds=Stored("folds", "familiar"),
+            is_copy=Stored("is_copy", "familiar"),
+            foreign=Stored("foreign", "foreign embedding"),
+            stand_ins=Stored("stand_ins", "stand_ins embedding"),
+        ),
+        directions=Stored("directions", "embedding directions"),
+        reach=Stored("reach", "familiar"),
+        sharpness=Stored("sharpness", ""),
+        coefficients=Stored("coefficients", "vectors clusters"),
+    ),
+    weights=Stored("weights", "two"),
+    offset=Stored("offset", ""),
+    least_contrast=Stored("least_contrast", ""),
+)
+_GAUSSIAN_SCORE = Schema(
+    GaussianScore,
     gaussians=Schema(
         ClassGaussians,
         widths=Stored("gaussians.widths", "taps"),
@@ -36,6 +65,7 @@ _OOD_SCORE = Schema(
     weights=Stored("weights", "signals"),
     far_out=Stored("far_out", "taps"),
 )
+_SCORES: dict[ScoreKind, Schema[Any]] = {"kernel": _KERNEL_SCORE, "gaussians": _GAUSSIAN_SCORE}
 _CORRECTION = Schema(
     ADFCorrection,
     slopes=Stored("slopes", "noise_levels"),
@@ -60,7 +90,8 @@ class State:
 
     def arrays(self) -> Arrays:
         """Return the contents of head.npz."""
-        arrays = _OOD_SCORE.write(self.detector.score, "ood")
+        score = self.detector.score
+        arrays = _SCORES[kind_of(score)].write(score, "ood")
         arrays[_CALIBRATION_SCORES] = self.detector.calibration_scores
         for role, key in _LEDGER.items():
             arrays[key] = self.ledger.fingerprints(role)
@@ -69,30 +100,47 @@ class State:
         return arrays
 
 
+def kind_of(score: OODScore) -> ScoreKind:
+    """Return the manifest's name for a score."""
+    return "kernel" if isinstance(score, KernelScore) else "gaussians"
+
+
 def reader_for(manifest: Manifest, arrays: Arrays) -> ArrayReader:
     """Return a reader that holds the arrays to the lengths that the manifest states."""
     layout = manifest.layout
     taps = 1 + len(layout.tap_widths)  # The thumbnail is the first.
     lengths = {
         "one": 1,
+        "two": 2,
         "outputs": len(manifest.labels),
         "features": layout.feature_width,
         "inputs": layout.feature_width + 1,
         "taps": taps,
         "signals": 2 * taps + 2,
         "noise_levels": len(NOISE_LEVELS),
-        "familiarity_scores": manifest.familiarity_scores,
+        "familiarity_scores": manifest.flag.images,
     }
     return ArrayReader(arrays, lengths)
 
 
 def read_common_state(manifest: Manifest, reader: ArrayReader) -> State:
     """Return the part of a bundle's state that every task has."""
-    widths = reader.array("ood.gaussians.widths", "taps")
-    score = _OOD_SCORE.read(reader.with_lengths(tap_values=int(widths.sum())), "ood")
+    score = _read_score(manifest.flag.score, reader)
     detector = OODDetector(score, reader.array(_CALIBRATION_SCORES, "familiarity_scores"))
     ledger = DataLedger({role: reader.array(key, key) for role, key in _LEDGER.items()})
     correction = None
     if manifest.dropout is not None and manifest.dropout.adf:
         correction = _CORRECTION.read(reader, "correction")
     return State(detector, ledger, correction)
+
+
+def _read_score(kind: ScoreKind, reader: ArrayReader) -> OODScore:
+    """Read a score, some of whose axes are as long as the sum of others."""
+    if kind == "gaussians":
+        widths = reader.array("ood.gaussians.widths", "taps")
+        return _GAUSSIAN_SCORE.read(reader.with_lengths(tap_values=int(widths.sum())), "ood")
+    widths = reader.array("ood.tap_widths", "embedded_taps")
+    reader = reader.with_lengths(embedding=int(widths.sum()))
+    parts = ("familiar", "foreign", "stand_ins")
+    vectors = sum(len(reader.array(f"ood.{part}", f"{part} embedding")) for part in parts)
+    return _KERNEL_SCORE.read(reader.with_lengths(vectors=vectors), "ood")

@@ -65,6 +65,7 @@ def _export(command: ArgumentParser) -> None:
     options.add_target(command)
     options.add_network(command)
     options.add_device(command)
+    options.add_foreign(command)
     options.add_rates(command)
     options.add_dropout(command)
     options.add_preprocessing(command)
@@ -76,6 +77,7 @@ def _calibrate(command: ArgumentParser) -> None:
     command.add_argument("--out", required=True, metavar="BUNDLE", help=_REWRITTEN)
     options.add_target(command)
     options.add_device(command)
+    options.add_foreign(command)
     options.add_rates(command)
 
 

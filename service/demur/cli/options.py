@@ -28,6 +28,16 @@ def add_data(command: ArgumentParser, purpose: str) -> None:
     )
 
 
+def add_foreign(command: ArgumentParser) -> None:
+    """Add the option that gives the flag examples to learn from."""
+    command.add_argument(
+        "--foreign",
+        action="append",
+        metavar="DATA",
+        help="images that must be flagged, for the flag to learn from; may repeat",
+    )
+
+
 def add_target(command: ArgumentParser) -> None:
     """Add `--target`."""
     command.add_argument(

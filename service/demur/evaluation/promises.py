@@ -104,5 +104,5 @@ def false_alarms(manifest: Manifest, unfamiliar: Mask) -> Evidence:
         promised=manifest.promised_false_alarms,
         faults=int(unfamiliar.sum()),
         images=unfamiliar.size,
-        calibration_images=manifest.calibration_images,
+        calibration_images=manifest.flag.images + manifest.strays.calibration,
     )

@@ -240,7 +240,7 @@ def _coverage_evidence(manifest: RegressionManifest, sums: _Sums) -> list[Eviden
             promised=round(1 - manifest.regression.coverage, 12),
             faults=missed * images / places if images else 0,
             images=images,
-            calibration_images=manifest.calibration_images,
+            calibration_images=manifest.regression.images,
         )
         evidence.append(item)
     return evidence

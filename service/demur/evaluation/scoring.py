@@ -1,8 +1,8 @@
 """A classifier's answers on a set of images."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -37,10 +37,18 @@ class Scored(ClassScores):
     votes: Floats
     """The PMF of `method=votes`."""
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Return the rows of several sets, which have the same thresholds, as one."""
+        arrays = parts[0]._arrays()
+        for name in arrays:
+            arrays[name] = np.concatenate([getattr(part, name) for part in parts])
+        examples = [example for part in parts for example in part.examples]
+        return replace(parts[0], examples=examples, **arrays)
+
     def rows(self, which: Mask) -> Self:
         """Select some images."""
-        columns = vars(self).items()
-        arrays = {name: rows[which] for name, rows in columns if isinstance(rows, np.ndarray)}
+        arrays = {name: rows[which] for name, rows in self._arrays().items()}
         examples = [self.examples[row] for row in np.flatnonzero(which)]
         return replace(self, examples=examples, **arrays)
 
@@ -81,6 +89,9 @@ class Scored(ClassScores):
     def __len__(self) -> int:
         return len(self.examples)
 
+    def _arrays(self) -> dict[str, Any]:
+        return {name: rows for name, rows in vars(self).items() if isinstance(rows, np.ndarray)}
+
 
 @torch.inference_mode()
 def score(
@@ -96,26 +107,22 @@ def score(
     vote_samples = max(_FEWEST_VOTES, _VOTE_DRAWS // len(classes.names))
     vote_samples = min(vote_samples, head.sampling.samples)
 
-    examples: list[Example] = []
-    digests = []
-    served = []
-    logits = []
-    votes = []
+    parts = []
     for chunk in chunks:
         output = chunk.output.to(head.device)
-        examples += chunk.examples
-        digests.append(chunk.digests)
-        served.append(score_classes(head, detector, output))
-        logits.append(head.posterior.logits(output.features))
-        votes.append(published.pmf(output, vote_samples))
-    return Scored(
-        ood_score=np.concatenate([scores.ood_score for scores in served]),
-        familiarity=np.concatenate([scores.familiarity for scores in served]),
-        pmf=np.concatenate([scores.pmf for scores in served]),
-        thresholds=thresholds,
-        examples=examples,
-        digests=np.concatenate(digests),
-        labels=classes.indices_of(examples),
-        logits=torch.cat(logits).cpu().numpy(),
-        votes=torch.cat(votes).double().cpu().numpy(),
-    )
+        served = score_classes(head, detector, output)
+        part = Scored(
+            ood_score=served.ood_score,
+            familiarity=served.familiarity,
+            pmf=served.pmf,
+            thresholds=thresholds,
+            examples=chunk.examples,
+            digests=chunk.digests,
+            labels=np.empty(len(chunk), np.intp),
+            logits=head.posterior.logits(output.features).cpu().numpy(),
+            votes=published.pmf(output, vote_samples).double().cpu().numpy(),
+        )
+        parts.append(part)
+    scored = Scored.joined(parts)
+    # One reading must fit all of the labels, so they are read together.
+    return replace(scored, labels=classes.indices_of(scored.examples))

@@ -3,13 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from dataclasses import KW_ONLY, MISSING, dataclass, fields, replace
 from os import PathLike
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 from demur.bundle.locations import Location
+from demur.datasets.example import Example
 from demur.datasets.joining import Data
-from demur.datasets.labels import Names, quote_some
+from demur.datasets.labels import FOREIGN, Names, quote_some
 from demur.datasets.selection import Selection
 from demur.errors import DataError, DemurError, ModelError
 from demur.export.sources.opening import Model
@@ -33,6 +34,7 @@ class SharedOptions:
         exclude: Globs of files or folders to leave out.
         group_by: A regular expression that takes each image's group from its path.
         target: For regression, a table's column for each output.
+        foreign: Images that must be flagged, or a list of such sets.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         false_alarm_rate: The share of familiar images that may be called unfamiliar.
         gamma: A fixed confidence threshold, in place of the three options that choose one.
@@ -45,6 +47,7 @@ class SharedOptions:
     exclude: Sequence[str] = ()
     group_by: str | None = None
     target: str | Sequence[str] | None = None
+    foreign: Data | None = None
     device: str = "auto"
     false_alarm_rate: float | None = None
     gamma: float | None = None
@@ -64,6 +67,13 @@ class SharedOptions:
         if isinstance(self.target, str):
             return [self.target]
         return list(self.target or ())
+
+    def open_foreign(self, read: Callable[..., list[Example]]) -> list[Example]:
+        """List the images of `foreign` with a task's reader, whatever labels they have."""
+        if self.foreign is None:
+            return []
+        examples = read(self.foreign, selection=Selection(self.exclude))
+        return [replace(example, label=FOREIGN, target=None) for example in examples]
 
     def given(self) -> dict[str, Any]:
         """Return the options that are not at their defaults."""

@@ -24,6 +24,8 @@ from demur.images.sources import (
 )
 from demur.system.spelling import option
 
+_TINY_PIXELS = 64 * 64
+
 Colour = Literal["grey", "rgb", "bgr"]
 
 
@@ -103,6 +105,16 @@ class Preprocessing:
     def channels(self) -> int:
         """The number of channels in one frame."""
         return 1 if self.colour == "grey" else 3
+
+    @property
+    def tiny(self) -> bool:
+        """Whether the input has so few pixels that pictures of two things can look the same."""
+        return self.height * self.width <= _TINY_PIXELS
+
+    @property
+    def frame_shape(self) -> tuple[int, int, int]:
+        """The height, width and channels of one frame."""
+        return self.height, self.width, self.channels
 
     @property
     def shape(self) -> tuple[int, int, int]:

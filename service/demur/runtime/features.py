@@ -1,12 +1,12 @@
 """Run a backbone over a set of images."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from demur.datasets.example import Example
 from demur.datasets.ledger import Digests, Identities
@@ -48,6 +48,20 @@ class FeatureSet:
         """The images without their outputs, which are too large to keep for a whole set."""
         return Identities(self.examples, self.digests)
 
+    def among(self, examples: Collection[Example]) -> NDArray[np.bool_]:
+        """Return which of the images are some of these."""
+        wanted = set(examples)
+        return np.array([example in wanted for example in self.examples], bool)
+
+    def without(self, examples: Collection[Example]) -> Self:
+        """Return the images that are none of these."""
+        return self.rows(~self.among(examples))
+
+    def select(self, examples: Sequence[Example]) -> Self:
+        """Return those of these images that the set has, in their order."""
+        rows = {example: row for row, example in enumerate(self.examples)}
+        return self.rows(np.array([rows[each] for each in examples if each in rows], np.intp))
+
     def shuffled(self) -> Self:
         """Return the images in an order that is as good as random, and always the same."""
         return self.rows(np.argsort(self.digests))
@@ -75,6 +89,12 @@ class FeatureExtractor:
     def extract(self, examples: Sequence[Example], title: str) -> FeatureSet:
         """Return the features of a whole set."""
         return FeatureSet.joined(self.stream(examples, title))
+
+    def extract_pixels(self, images: Sequence[Pixels], title: str) -> FeatureSet:
+        """Return the features of images that are already as the network takes them."""
+        pixels = {Example(f"{title} {row}", image): image for row, image in enumerate(images)}
+        reader = ImageReader(list(pixels), self.preprocessing, title, pixels.__getitem__)
+        return FeatureSet.joined(self._chunks(reader))
 
     def extract_augmented(self, originals: FeatureSet, title: str) -> FeatureSet:
         """Return the features of a harmlessly altered copy of each image.

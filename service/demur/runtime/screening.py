@@ -1,7 +1,7 @@
 """Look over a set before it is used: group its near-duplicates, and find its strays."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,28 +10,41 @@ import torch
 from numpy.typing import NDArray
 
 from demur.datasets.example import Example
+from demur.errors import DataError
 from demur.images.preprocessing import Preprocessing
+from demur.runtime.devices import CPU, to_device
 from demur.runtime.features import FeatureSet
+from demur.system.spelling import option
+from demur.uncertainty.ood.detector import OODDetector
 from demur.uncertainty.ood.near_duplicates import near_duplicate_groups
 from demur.uncertainty.ood.strays import dead_frames, outlying
 
 IMAGES_AT_ONCE = 20_000
 """Comparing every pair costs the square of this, so a longer set is taken in parts."""
 _STRAYS_NAMED = 100
-_TINY_PIXELS = 64 * 64
+_TOO_FAMILIAR = 0.99
+"""Only one new image in a hundred has a higher familiarity."""
+_SUSPICIOUS_SHARE = 0.25
+_MAX_CONFLICTING_SHARE = 0.02
 
 log = logging.getLogger("demur")
 
 
 @dataclass(frozen=True)
 class Screened:
+    """A set, and what screening found in it."""
+
     images: FeatureSet
     """With a group for each near-duplicate that the user gave none."""
     strays: frozenset[Example]
 
 
 def screen(images: FeatureSet, preprocessing: Preprocessing) -> Screened:
-    """Group a set's near-duplicates and find its strays, and log what was found."""
+    """Group a set's near-duplicates and find its strays, and log what was found.
+
+    Raises:
+        DataError: Many of the images are in it twice, under two labels.
+    """
     examples: list[Example] = []
     strays: list[Example] = []
     for part in _parts(images):
@@ -39,9 +52,11 @@ def screen(images: FeatureSet, preprocessing: Preprocessing) -> Screened:
         grouped = _with_groups(part, firsts)
         examples += grouped
         strays += [grouped[row] for row in np.flatnonzero(_stray(part, firsts))]
+    screened = replace(images, examples=examples)
+    _check_one_label_each(screened.without(strays))
     _log_groups(images.examples, examples)
     log_strays(strays)
-    return Screened(replace(images, examples=examples), frozenset(strays))
+    return Screened(screened, frozenset(strays))
 
 
 def group_near_duplicates(images: FeatureSet, preprocessing: Preprocessing) -> FeatureSet:
@@ -65,7 +80,23 @@ def repeats(
     return np.concatenate(found)
 
 
+@torch.inference_mode()
+def repeats_of_fitted(detector: OODDetector, images: FeatureSet) -> NDArray[np.bool_]:
+    """Return which images seem to be other exposures or copies of those that fitted a detector.
+
+    A bundle holds no images to compare with. But such an image looks more familiar than a new one
+    ever does, so if very many do, then all that look more familiar than usual are suspect.
+    """
+    detector = to_device(detector, CPU)
+    tests = [detector.test(chunk.output) for chunk in images.chunks()]
+    familiarity = np.concatenate([test.familiarity for test in tests])
+    if np.mean(familiarity > _TOO_FAMILIAR) <= _SUSPICIOUS_SHARE:
+        return np.zeros(len(images), bool)
+    return familiarity > 0.5
+
+
 def log_strays(strays: Sequence[Example]) -> None:
+    """Name the images that have been set aside."""
     if not strays:
         return
     log.warning(
@@ -88,19 +119,42 @@ def _first_of_each_group(images: FeatureSet, preprocessing: Preprocessing) -> ND
     _, distinct, copy_of = np.unique(images.digests, return_index=True, return_inverse=True)
     output = images.output.rows(distinct)
     taps = torch.split(output.taps, list(output.tap_widths), 1)
-    tiny = preprocessing.height * preprocessing.width <= _TINY_PIXELS
-    groups = near_duplicate_groups(output.thumbnail.flatten(1), taps, tiny)
+    groups = near_duplicate_groups(output.thumbnail.flatten(1), taps, preprocessing.tiny)
     return np.asarray(distinct[groups[copy_of]])
 
 
 def _with_groups(images: FeatureSet, firsts: NDArray[np.intp]) -> list[Example]:
-    sizes = np.bincount(firsts)
+    """Give near-duplicates one group: the user's, if one of them has that, or else a new one."""
+    groups: dict[int, str] = {}
+    for example, first in zip(images.examples, firsts.tolist(), strict=True):
+        if example.group is not None:
+            groups.setdefault(first, example.group)
+    for first in np.flatnonzero(np.bincount(firsts) > 1).tolist():
+        groups.setdefault(first, f"near-duplicates {images.digests[first]:08x}")
     return [
-        replace(example, group=f"near-duplicates {images.digests[first]:08x}")
-        if example.group is None and sizes[first] > 1
+        replace(example, group=groups[first])
+        if example.group is None and first in groups
         else example
-        for example, first in zip(images.examples, firsts, strict=True)
+        for example, first in zip(images.examples, firsts.tolist(), strict=True)
     ]
+
+
+def _check_one_label_each(images: FeatureSet) -> None:
+    """A few copies under two labels are labelling noise. Many mean that an image has several."""
+    copies: dict[int, list[Example]] = defaultdict(list)
+    for example, digest in zip(images.examples, images.digests.tolist(), strict=True):
+        if example.label is not None:
+            copies[digest].append(example)
+    conflicts = [same for same in copies.values() if len({each.label for each in same}) > 1]
+    if len(conflicts) <= max(1, _MAX_CONFLICTING_SHARE * len(copies)):
+        return
+    first, *others = conflicts[0]
+    second = next(other for other in others if other.label != first.label)
+    raise DataError(
+        f"{len(conflicts):,} images are in the set under two labels, such as {first.name} "
+        f"({first.label!r}) and {second.name} ({second.label!r}). demur gives each image exactly "
+        f"one class: keep one copy of each, or leave some out with {option('exclude')}."
+    )
 
 
 def _stray(images: FeatureSet, firsts: NDArray[np.intp]) -> NDArray[np.bool_]:

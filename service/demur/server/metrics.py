@@ -101,7 +101,7 @@ class ModelMetrics:
         model = predictor.name
         manifest = predictor.manifest
         self.predictor = predictor
-        self.bands = bands(manifest.familiarity_scores, manifest.strays.calibration)
+        self.bands = bands(manifest.flag.images, manifest.strays.calibration)
         self._band_edges = [band.edge for band in self.bands]
         self._band_counters = [
             metrics.familiarity.labels(model, f"{band.level:g}") for band in self.bands

@@ -8,6 +8,8 @@ from demur.system.text import percent, printable, table
 from demur.tasks.registry import TASKS
 from demur.tasks.summary import LABELS_SHOWN, Summary
 
+_WEAK_BELOW = 0.9
+
 
 def describe(bundle: AnyBundle) -> str:
     """Return what a bundle holds and promises, as `demur inspect` prints it.
@@ -24,6 +26,7 @@ def describe(bundle: AnyBundle) -> str:
         *summary.settings,
         ("Unfamiliar", f"familiarity of {manifest.thresholds.familiarity:.3g} or less"),
     ]
+    rows += [("", sentence) for sentence in self_test(manifest)]
     if manifest.dropout is not None:
         rows.append(("Dropout", _dropout(manifest.dropout)))
     first_promise, *other_promises = promises(manifest)
@@ -44,7 +47,9 @@ def promises(manifest: Manifest) -> list[str]:
     rate = manifest.thresholds.familiarity
     false_alarms = f"On average at most {percent(rate)} of familiar images are called unfamiliar"
     if manifest.targets.false_alarm_rate is None and rate > DEFAULT_FALSE_ALARM_RATE:
-        false_alarms += " (there were too few calibration images for 1%)"
+        false_alarms += " (there were too few images for a sound 1%)"
+    if manifest.flag.kind == "cross-fitted":
+        false_alarms += ", by cross-fitting"
     sentences = [f"{false_alarms}."]
     if manifest.strays.calibration:
         sentences.append(
@@ -52,6 +57,25 @@ def promises(manifest: Manifest) -> list[str]:
             f"calibration images, that rate is {percent(manifest.promised_false_alarms)}."
         )
     return sentences + summarise(manifest).promises
+
+
+def self_test(manifest: Manifest) -> list[str]:
+    """Say how many foreign images the flag caught in export's own test, and what would help."""
+    flag = manifest.flag
+    trials = {"generated pictures": flag.generated, "foreign examples": flag.foreign}
+    results = {name: caught for name, caught in trials.items() if caught is not None}
+    false_alarms = percent(manifest.thresholds.familiarity)
+    sentences = [
+        f"At {false_alarms} false alarms it caught {caught.share:.0%} of {caught.images:,} "
+        f"{name} that it was not fitted on."
+        for name, caught in results.items()
+    ]
+    if any(caught.share < _WEAK_BELOW for caught in results.values()):
+        remedies = "more images, a larger network or a higher false-alarm rate"
+        if flag.foreign is None:
+            remedies = f"examples of foreign images, {remedies}"
+        sentences.append(f"That is a weak flag. It would gain from {remedies}.")
+    return sentences
 
 
 def _outputs(labels: list[str], shape: list[int]) -> str:

@@ -6,7 +6,7 @@ import demur
 from demur.datasets.sets import open_set
 from demur.errors import DataError
 from demur.export.checks.classes import new_classes
-from demur.export.fitting.splits import Sets
+from demur.export.fitting.sets import Sets
 
 
 def sets_labelled(folder, *labels):

@@ -12,7 +12,7 @@ from demur.cli import main
 from demur.errors import ModelError
 from demur.export.backbone.splitting import split_network
 from demur.export.checks.classes import trained_classes
-from demur.export.fitting.splits import Sets
+from demur.export.fitting.sets import Sets
 from demur.export.sources.source import Source
 from demur.system.spelling import command_line_spelling
 from tests import networks

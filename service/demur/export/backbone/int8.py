@@ -2,11 +2,10 @@
 
 import logging
 import random
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from demur.bundle.classification import Quantisation
 from demur.datasets.example import Example
@@ -16,9 +15,7 @@ from demur.evaluation.scoring import Scored
 from demur.export.backbone.feature_graph import FeatureGraph
 from demur.graph.quantisation import quantised
 from demur.images.streaming import decoded_batches
-from demur.runtime.features import FeatureExtractor
 from demur.system.spelling import option
-from demur.uncertainty.laplace.posterior import linear
 
 DEFAULT_ACCURACY_LOSS = 0.02
 _RANGE_IMAGES = 256
@@ -39,27 +36,21 @@ def in_int8(backbone: FeatureGraph, examples: list[Example]) -> FeatureGraph:
     return replace(backbone, graph=quantised(backbone.graph, np.array(images)))
 
 
-@torch.inference_mode()
-def measure_loss(
-    scored: Scored, exact: FeatureExtractor, exact_head: Tensor, limit: float | None
-) -> Quantisation:
+def measure_loss(scored: Scored, exact: Mapping[Example, int], limit: float | None) -> Quantisation:
     """Compare a quantised bundle's answers with those of the float32 network.
 
     Where an image has no label, the float32 network's answer stands for one.
 
     Args:
         scored: The quantised bundle's answers on unseen images.
-        exact: The float32 backbone.
-        exact_head: The last layer that goes with that.
+        exact: The best guess in float32 for each of those.
         limit: The accuracy that may be lost, if not the usual.
 
     Raises:
         ModelError: More is lost.
     """
-    images = exact.extract(scored.examples, "Comparing with float32")
-    readable = set(images.examples)
-    scored = scored.rows(np.array([example in readable for example in scored.examples]))
-    before = linear(images.output.features, exact_head.cpu()).argmax(1).numpy()
+    scored = scored.rows(np.array([example in exact for example in scored.examples]))
+    before = np.array([exact[example] for example in scored.examples])
     after = scored.logits.argmax(1)
     truth = np.where(scored.labels == UNLABELLED, before, scored.labels)
     loss = (np.sum(before == truth) - np.sum(after == truth)) / len(truth)

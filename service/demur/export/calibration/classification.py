@@ -1,8 +1,4 @@
-"""Set a classifier's thresholds, on images that the network never saw.
-
-Everything that was learnt is frozen before these images are scored, which is what makes the stated
-rates hold.
-"""
+"""Set a classifier's confidence threshold on out-of-sample answers, and assemble its bundle."""
 
 from collections import Counter
 from dataclasses import replace
@@ -20,34 +16,24 @@ from demur.bundle.classification import (
     OperatingPoint,
 )
 from demur.bundle.contents import Bundle, ClassifierBundle
-from demur.bundle.manifest import Guarantees, Strays
+from demur.bundle.manifest import Guarantees
 from demur.datasets.labels import UNLABELLED
-from demur.datasets.ledger import Role, one_per_group
+from demur.datasets.ledger import DataLedger, Role, one_per_group
 from demur.evaluation.metrics import share
 from demur.evaluation.scoring import Scored, score
-from demur.export.calibration.familiarity import calibrate_detector
+from demur.export.calibration.familiarity import CalibratedFlag
 from demur.export.calibration.guarantees import confidence_threshold
-from demur.export.fitting.classifier import FittedClassifier
-from demur.export.fitting.splits import Supply
-from demur.export.fitting.tuning import Tempered
-from demur.runtime.features import FeatureSet
+from demur.export.fitting.classifier import TunedClassifier
+from demur.export.fitting.dropout import FittedDropout
+from demur.export.fitting.sets import Supply
 from demur.tasks.classification.head import LaplaceHead
-from demur.uncertainty.decision import Floats, Thresholds
+from demur.uncertainty.decision import Thresholds
 
 _THRESHOLDS_SHOWN = (0.5, 0.8, 0.9, 0.95, 0.99)
 
 
-class TunedClassifier(NamedTuple):
-    """A classifier whose probabilities are final."""
-
-    fitted: FittedClassifier
-    tempered: Tempered
-    planning: Floats
-    """The tuning images' confidences. They plan the tests that other images will take."""
-
-
 class CalibratedClassifier(NamedTuple):
-    """A finished bundle, and its answers on the images that set its thresholds."""
+    """A finished bundle, and its out-of-sample answers."""
 
     bundle: ClassifierBundle
     scored: Scored
@@ -55,37 +41,32 @@ class CalibratedClassifier(NamedTuple):
 
 def calibrate_classifier(
     tuned: TunedClassifier,
-    held_out: FeatureSet,
+    flag: CalibratedFlag,
+    dropout: FittedDropout | None,
     guarantees: Guarantees,
     supply: Supply,
     device: torch.device,
 ) -> CalibratedClassifier:
-    """Set the thresholds that keep the guarantees.
+    """Set the threshold that keeps the guarantees.
 
     Raises:
         DataError: The images cannot show a rate that was asked for.
     """
     fitted = tuned.fitted
-    # A bound holds only on images that had no part in choosing the threshold, and a gamma
-    # given by hand may have been read off these images' own report.
-    reused = fitted.ledger.overlaps(held_out, Role.CALIBRATION).any()
-    gamma_depends_on_data = guarantees.chooses_gamma or (reused and guarantees.gamma is not None)
-
-    ledger = fitted.ledger.forget(Role.CALIBRATION).record(Role.CALIBRATION, held_out)
-    images = one_per_group(ledger.drop_leaked(held_out, Role.FITTING, Role.TUNING))
-    flag = calibrate_detector(fitted.ood_score, images, guarantees.false_alarm_rate, supply)
-
-    head = LaplaceHead(fitted.posterior, tuned.tempered.sampling, device)
-    thresholds = Thresholds(familiarity=flag.false_alarm_rate)
-    scored = score(head, flag.detector, thresholds, fitted.classes, images.chunks())
-    scored = replace(scored, familiarity=flag.familiarity)
+    scored = _out_of_sample_answers(tuned, flag, device)
+    ledger = fitted.ledger.forget(Role.CALIBRATION).record(Role.CALIBRATION, scored)
+    if not tuned.cross_fitted:
+        scored = ledger.drop_leaked(scored, Role.FITTING, Role.TUNING)
+    scored = one_per_group(scored)
+    # The detector knows these images, so each is given the score that a new one like it would get.
+    as_new = flag.as_if_new(scored.examples)
+    scored = replace(scored, ood_score=as_new.ood_score, familiarity=as_new.familiarity)
     gamma = confidence_threshold(guarantees, scored, tuned.planning, fitted.classes, supply)
     scored = scored.at(gamma)
 
-    error_bound = guarantees.max_error if gamma_depends_on_data else scored.error_bound
-    if supply.blank_rows:
-        error_bound = None
-    dropout = fitted.dropout
+    error_bound = None
+    if not tuned.cross_fitted and not supply.blank_rows:
+        error_bound = _error_bound(scored, guarantees, fitted.ledger)
     manifest = ClassifierManifest(
         labels=list(fitted.classes.names),
         synsets=list(fitted.classes.synsets),
@@ -96,9 +77,9 @@ def calibrate_classifier(
         sampling=tuned.tempered.sampling,
         thresholds=ClassifierThresholds(confidence=gamma, familiarity=flag.false_alarm_rate),
         targets=guarantees,
-        calibration=_figures(scored, gamma, error_bound, tuned.tempered, supply),
-        strays=Strays(fitting=fitted.fitting_strays, calibration=flag.strays),
-        quantisation=fitted.quantisation,
+        flag=flag.figures,
+        strays=flag.strays,
+        calibration=_figures(scored, gamma, error_bound, tuned, supply),
     )
     state = ClassifierState(
         detector=flag.detector,
@@ -111,6 +92,26 @@ def calibrate_classifier(
     return CalibratedClassifier(bundle, scored)
 
 
+def _out_of_sample_answers(
+    tuned: TunedClassifier, flag: CalibratedFlag, device: torch.device
+) -> Scored:
+    thresholds = Thresholds(familiarity=flag.false_alarm_rate)
+    parts = []
+    for posterior, images in tuned.trials:
+        head = LaplaceHead(posterior, tuned.tempered.sampling, device)
+        parts.append(score(head, flag.detector, thresholds, tuned.fitted.classes, images.chunks()))
+    return Scored.joined(parts)
+
+
+def _error_bound(scored: Scored, guarantees: Guarantees, earlier: DataLedger) -> float | None:
+    # A bound holds only on images that had no part in choosing the threshold, and a gamma
+    # given by hand may have been read off these images' own report.
+    reused = earlier.overlaps(scored, Role.CALIBRATION).any()
+    if guarantees.chooses_gamma or (reused and guarantees.gamma is not None):
+        return guarantees.max_error
+    return scored.error_bound
+
+
 def _true_probabilities(scored: Scored) -> np.ndarray:
     labelled = scored.labels != UNLABELLED
     probabilities = scored.pmf[labelled, scored.labels[labelled]]
@@ -118,7 +119,7 @@ def _true_probabilities(scored: Scored) -> np.ndarray:
 
 
 def _figures(
-    scored: Scored, gamma: float, error_bound: float | None, tempered: Tempered, supply: Supply
+    scored: Scored, gamma: float, error_bound: float | None, tuned: TunedClassifier, supply: Supply
 ) -> Calibration:
     points = []
     for threshold in sorted({gamma, *_THRESHOLDS_SHOWN}):
@@ -134,6 +135,7 @@ def _figures(
 
     labelled = scored.labels != UNLABELLED
     return Calibration(
+        kind="cross-fitted" if tuned.cross_fitted else "held-out",
         images=len(scored),
         labelled=int(labelled.sum()),
         blank_rows=supply.blank_rows,
@@ -141,6 +143,6 @@ def _figures(
         accuracy=share(~scored.wrong[labelled]),
         error_bound=error_bound,
         operating_points=points,
-        softmax_temperature=tempered.softmax_temperature,
+        softmax_temperature=tuned.tempered.softmax_temperature,
         common_classes=common_classes,
     )

@@ -1,78 +1,165 @@
-"""Calibrate the familiarity test, which every task has."""
+"""Calibrate the familiarity test, which every task has, and try it on foreign images."""
 
 import logging
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from demur.bundle.manifest import DEFAULT_FALSE_ALARM_RATE
+from demur.bundle.contents import AnyBundle
+from demur.bundle.manifest import DEFAULT_FALSE_ALARM_RATE, Caught, Flag, Strays
+from demur.bundle.state import kind_of
+from demur.datasets.example import Example
+from demur.datasets.ledger import one_per_group
 from demur.errors import DataError
-from demur.export.fitting.splits import Supply, rows_among
-from demur.runtime.devices import CPU, to_device
-from demur.runtime.features import FeatureSet
+from demur.export.fitting.familiarity import FittedFlag, OODScores, refit_flag, score_images
+from demur.export.fitting.sets import Supply
+from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.runtime.screening import log_strays
-from demur.uncertainty.decision import Floats
+from demur.uncertainty.decision import Floats, Scores, Thresholds, decide
 from demur.uncertainty.ood.detector import OODDetector
-from demur.uncertainty.ood.score import BLANK_SCORE, OODScore
 from demur.uncertainty.ood.strays import far_out
+
+_MAX_DEFAULT_RATE = 0.03
+_SUSPICIOUSLY_UNFAMILIAR = 0.2
+_SOUND_RANK = 4
+"""A threshold that fewer images lie beyond is set by the luck of the one or two oddest."""
 
 log = logging.getLogger("demur")
 
 
-class CalibratedDetector(NamedTuple):
+@dataclass(frozen=True)
+class CalibratedFlag:
     """A detector, and what calibrating it showed."""
 
     detector: OODDetector
     false_alarm_rate: float
-    strays: int
-    familiarity: Floats
-    """Of each calibration image, as if it had been a new one."""
+    figures: Flag
+    strays: Strays
+    out_of_sample: OODScores
+    calibrating: frozenset[Example]
+    """The images whose scores the detector ranks others among."""
+
+    def as_if_new(self, examples: Sequence[Example]) -> Scores:
+        """Return the test's result for some of the images that it was made from."""
+        scores = self.out_of_sample.of(examples)
+        among_them = np.array([example in self.calibrating for example in examples], bool)
+        return Scores(scores, self.detector.p_values(scores, among_them))
 
 
-@torch.inference_mode()
-def calibrate_detector(
-    score: OODScore, images: FeatureSet, requested_rate: float | None, supply: Supply
-) -> CalibratedDetector:
-    """Rank a score on unseen, independent images. Their strays do not count.
+def calibrate_flag(
+    fitted: FittedFlag, unseen: FeatureSet | None, requested_rate: float | None, supply: Supply
+) -> CalibratedFlag:
+    """Rank a score among the out-of-sample scores of independent images, without their strays.
+
+    Args:
+        fitted: The score, with the leave-out scores of any fitting images that can calibrate.
+        unseen: Any images that had no part in the score.
+        requested_rate: The false-alarm rate, if the user gave one.
+        supply: Where the images came from.
 
     Raises:
-        DataError: They are too few for the rate that was asked for.
+        DataError: The images are too few for the rate that was asked for.
     """
-    served = to_device(score, CPU)
-    scores = torch.cat([served(chunk.output) for chunk in images.chunks()]).double()
-    screened = rows_among(images, supply.strays)
-    extreme = (far_out(scores) | (scores > BLANK_SCORE / 2)).numpy()
-    log_strays(images.rows(extreme & ~screened).examples)
+    out_of_sample = fitted.leave_out
+    if unseen is not None:
+        out_of_sample = out_of_sample.followed_by(score_images(fitted.score, unseen))
+    independent = one_per_group(out_of_sample)
+    ordinary = _without_strays(independent, supply)
+    rate = false_alarm_rate(requested_rate, len(ordinary), supply)
+    detector = OODDetector(fitted.score, np.sort(ordinary.scores))
 
-    ordinary = ~(screened | extreme)
-    rate = false_alarm_rate(requested_rate, int(ordinary.sum()), supply)
-    detector = OODDetector(score, np.sort(scores.numpy()[ordinary]))
-    familiarity = detector.p_values(scores.numpy(), among_them=ordinary)
-    return CalibratedDetector(detector, rate, int(np.sum(~ordinary)), familiarity)
+    figures = Flag(
+        score=kind_of(fitted.score),
+        kind="cross-fitted" if len(fitted.leave_out) > 0 else "held-out",
+        images=len(ordinary),
+        generated=_caught(detector, rate, fitted.generated),
+        foreign=_caught(detector, rate, fitted.foreign),
+    )
+    strays = Strays(fitting=fitted.strays, calibration=len(independent) - len(ordinary))
+    calibrating = frozenset(ordinary.examples)
+    return CalibratedFlag(detector, rate, figures, strays, out_of_sample, calibrating)
+
+
+def recalibrate_flag(
+    old: AnyBundle,
+    unseen: FeatureSet,
+    foreign: list[Example],
+    extractor: FeatureExtractor,
+    requested_rate: float | None,
+    supply: Supply,
+) -> CalibratedFlag:
+    """Rank a bundle's score among new images, after teaching it any new foreign examples.
+
+    Raises:
+        DemurError: The images are too few, or the score cannot learn from the examples.
+    """
+    detector = old.state.detector
+    before = score_images(detector.score, unseen).scores
+    unfamiliar = _share_caught(detector, old.manifest.thresholds.familiarity, before)
+    if unfamiliar > _SUSPICIOUSLY_UNFAMILIAR:
+        log.warning(
+            "%.0f%% of these images were unfamiliar; now their kind will pass.", 100 * unfamiliar
+        )
+    fitted = refit_flag(detector.score, old.manifest.strays.fitting, foreign, extractor)
+    return calibrate_flag(fitted, unseen, requested_rate, supply)
 
 
 def false_alarm_rate(requested: float | None, independent: int, supply: Supply) -> float:
-    """Return the rate that this many calibration scores can keep.
+    """Return the rate to promise, given how many calibration scores there are.
 
-    A p-value is at least 1 / (n + 1), so a rate below that would never flag anything.
+    Raises:
+        DataError: They are too few for the rate that was asked for.
     """
     if independent == 0:
         raise DataError(
             "Every image that would set the familiarity threshold is blank or a stray: "
             "give ordinary images to calibrate on."
         )
-    rate = requested or DEFAULT_FALSE_ALARM_RATE
-    least = 1 / (independent + 1)
-    if rate >= least:
-        return rate
-    needed = math.ceil(1 / rate - 1e-9) - 1
-    shortfall = (
-        f"A false-alarm rate of {rate * 100:g}% takes {needed:,} independent images to set the "
-        f"threshold, and there are {independent:,}. {supply.advice(needed / independent)}"
+    ranks = independent + 1
+    if requested is not None:
+        # A p-value is at least 1 / (n + 1), so a rate below that would never flag anything.
+        if requested * ranks >= 1 - 1e-9:
+            return requested
+        needed = math.ceil(1 / requested - 1e-9) - 1
+        raise DataError(
+            f"A false-alarm rate of {requested * 100:g}% takes {needed:,} independent images to "
+            f"set the threshold, and there are {independent:,}. "
+            + supply.advice(needed / independent)
+        )
+
+    needed = round(_SOUND_RANK / DEFAULT_FALSE_ALARM_RATE) - 1
+    if independent >= needed:
+        return DEFAULT_FALSE_ALARM_RATE
+    rank = min(_SOUND_RANK, math.floor(_MAX_DEFAULT_RATE * ranks + 1e-9))
+    rate = max(1, rank) / ranks
+    log.warning(
+        "A sound false-alarm rate of 1%% takes %d independent images, and there are %d. %s "
+        "Until then it is %.1f%%.",
+        needed,
+        independent,
+        supply.advice(needed / independent),
+        100 * rate,
     )
-    if requested:
-        raise DataError(shortfall)
-    log.warning("%s Until then it is %.1f%%.", shortfall, least * 100)
-    return least
+    return rate
+
+
+def _without_strays(images: OODScores, supply: Supply) -> OODScores:
+    """Leave out the strays that screening found, and those that only the score shows."""
+    screened = np.array([example in supply.strays for example in images.examples], bool)
+    extreme = far_out(torch.from_numpy(images.scores)).numpy()
+    log_strays(images.rows(extreme & ~screened).examples)
+    return images.rows(~(screened | extreme))
+
+
+def _caught(detector: OODDetector, rate: float, scores: Floats) -> Caught | None:
+    if len(scores) == 0:
+        return None
+    return Caught(images=len(scores), share=_share_caught(detector, rate, scores))
+
+
+def _share_caught(detector: OODDetector, rate: float, scores: Floats) -> float:
+    flags = decide(Scores(scores, detector.p_values(scores)), Thresholds(familiarity=rate))
+    return float(flags.unfamiliar.mean())

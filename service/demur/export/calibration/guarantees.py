@@ -13,7 +13,7 @@ from demur.datasets.labels import FOREIGN, Classes, quote_some
 from demur.errors import DataError, DemurError
 from demur.evaluation.scoring import Scored
 from demur.export.config import SharedOptions
-from demur.export.fitting.splits import Supply
+from demur.export.fitting.sets import Supply
 from demur.system.spelling import option
 from demur.uncertainty import risk_control
 from demur.uncertainty.decision import Floats, Mask

@@ -1,4 +1,4 @@
-"""Set a regression's intervals and its familiarity threshold, on images that it never saw."""
+"""Set a regression's intervals, on images that it never saw."""
 
 import logging
 import math
@@ -9,17 +9,16 @@ import numpy as np
 import torch
 
 from demur.bundle.contents import Bundle, RegressionBundle
-from demur.bundle.manifest import FamiliarityThreshold, Guarantees, Strays
+from demur.bundle.manifest import FamiliarityThreshold, Guarantees
 from demur.bundle.regression import Regression, RegressionManifest, RegressionState
 from demur.datasets.example import Example
 from demur.datasets.labels import FOREIGN
 from demur.datasets.ledger import Role, one_per_group
 from demur.datasets.regression_targets import target_of
 from demur.errors import DataError
-from demur.export.calibration.familiarity import calibrate_detector
+from demur.export.calibration.familiarity import CalibratedFlag
 from demur.export.fitting.errors import fit_error_variance
 from demur.export.fitting.regressor import FittedRegressor
-from demur.export.fitting.splits import Supply
 from demur.runtime.devices import CPU, to_device
 from demur.runtime.features import FeatureSet
 from demur.uncertainty.intervals import ConformalIntervals, conformal_rank
@@ -43,14 +42,14 @@ def require_targets(examples: list[Example], shape: Sequence[int]) -> None:
 @torch.inference_mode()
 def calibrate_regressor(
     fitted: FittedRegressor,
+    flag: CalibratedFlag,
     tuning: FeatureSet,
     held_out: FeatureSet,
     guarantees: Guarantees,
     coverage: float,
-    supply: Supply,
     device: torch.device,
 ) -> RegressionBundle:
-    """Fit the errors' variance on `tuning`, and set the intervals and threshold on `held_out`.
+    """Fit the errors' variance on `tuning`, and set the intervals on `held_out`.
 
     Raises:
         DataError: The images cannot show a rate that was asked for.
@@ -59,7 +58,6 @@ def calibrate_regressor(
     ledger = ledger.forget(Role.CALIBRATION).record(Role.CALIBRATION, held_out)
     images = one_per_group(ledger.drop_leaked(held_out, Role.FITTING, Role.TUNING))
     _check_enough_for(coverage, len(images))
-    flag = calibrate_detector(fitted.ood_score, images, guarantees.false_alarm_rate, supply)
 
     meter = fitted.meter(device)
     variance, mean_squared_errors = fit_error_variance(meter, tuning, images)
@@ -82,7 +80,8 @@ def calibrate_regressor(
         fitting=fitted.fitting,
         thresholds=FamiliarityThreshold(familiarity=flag.false_alarm_rate),
         targets=guarantees,
-        strays=Strays(fitting=fitted.fitting_strays, calibration=flag.strays),
+        flag=flag.figures,
+        strays=flag.strays,
         regression=Regression(
             shape=fitted.network.shape,
             columns=fitted.columns,

@@ -9,7 +9,7 @@ from demur.errors import DataError
 from demur.export.backbone.splitting import SplitNetwork
 from demur.export.checks.diagnosis import Trial, has_class
 from demur.export.fitting.head import check_every_class_present
-from demur.export.fitting.splits import Sets
+from demur.export.fitting.sets import Sets
 from demur.export.sources.hubs import IMAGENET_CLASSES, imagenet
 from demur.images.streaming import batch_size
 from demur.system.spelling import option

@@ -16,6 +16,7 @@ from demur.bundle.contents import AnyBundle
 from demur.datasets.example import Example
 from demur.datasets.labels import UNLABELLED, Classes
 from demur.export.backbone.feature_graph import HEAD_INPUT
+from demur.export.fitting.tuning import Trial
 from demur.graph.editing import cut
 from demur.graph.inputs import with_float_pixels
 from demur.images.preprocessing import Preprocessing
@@ -97,10 +98,9 @@ def best_rate(loss: Callable[[float], float]) -> float:
 def fit_for_classes(
     dropout: MCDropout,
     rate: float | None,
-    tuning: FeatureSet,
+    trial: Trial,
     preprocessing: Preprocessing,
     classes: Classes,
-    head: Tensor,
 ) -> FittedDropout:
     """Fit a classifier's dropout.
 
@@ -110,11 +110,12 @@ def fit_for_classes(
     Args:
         dropout: The graphs.
         rate: A rate to use in place of a fitted one.
-        tuning: Images that the network never saw.
+        trial: The last layer, and images that neither it nor the network saw.
         preprocessing: The network's input.
         classes: What the labels name.
-        head: The last layer's weights, on the device of `dropout`.
     """
+    head = trial.posterior.weights[0].to(dropout.device)
+    tuning = trial.images
     labelled = tuning.rows(classes.indices_of(tuning.examples) != UNLABELLED)
     examples = draw_examples(labelled, preprocessing, _RATE_BATCHES)
     labels = torch.from_numpy(classes.indices_of(examples)).to(dropout.device)

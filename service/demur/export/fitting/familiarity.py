@@ -1,34 +1,200 @@
-"""Fit the score that says how strange an image looks."""
+"""Fit the score that says how strange an image looks, and gather the scores that calibrate it."""
 
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from demur.datasets.example import Example
+from demur.datasets.ledger import Digests, group_digests, one_per_group
+from demur.export.fitting.splits import FittingImages
+from demur.images.sources import Pixels
+from demur.images.stand_ins import self_test_images, stand_ins
+from demur.runtime.backbone import BackboneOutput
+from demur.runtime.devices import CPU, to_device
 from demur.runtime.features import FeatureExtractor, FeatureSet
-from demur.uncertainty.ood.score import OODScore
+from demur.uncertainty.decision import Floats, Mask
+from demur.uncertainty.ood.detector import OODScore
+from demur.uncertainty.ood.fitting import FamiliarImages, add_foreign, fit_kernel_score
+from demur.uncertainty.ood.kernel import KernelScore
 
-_MAX_VALUES = 2**22
-_FEWEST_IMAGES = 2000
-_MAX_IMAGES = 5000
-_ALTERED_IMAGES = 1000
-_ALTERED_TUNING_IMAGES = 300
+_ALTERED_IMAGES = 300
+_TEMPLATES = 100
+"""How many of the user's images lend generated ones their size, ink and paper."""
+_MAX_FOREIGN_IMAGES = 2000
+
+log = logging.getLogger("demur")
+
+
+@dataclass(frozen=True)
+class OODScores:
+    """Some images, and the score of each by a fit that never saw it."""
+
+    examples: list[Example]
+    digests: Digests
+    scores: Floats
+
+    @classmethod
+    def none(cls) -> Self:
+        """Return the scores of no image."""
+        return cls([], np.empty(0, np.uint32), np.empty(0))
+
+    def rows(self, which: Mask) -> Self:
+        """Select some images."""
+        examples = [self.examples[row] for row in np.flatnonzero(which)]
+        return type(self)(examples, self.digests[which], self.scores[which])
+
+    def followed_by(self, others: Self) -> Self:
+        """Return these images' scores, and then others'."""
+        digests = np.concatenate([self.digests, others.digests])
+        scores = np.concatenate([self.scores, others.scores])
+        return type(self)(self.examples + others.examples, digests, scores)
+
+    def of(self, examples: Sequence[Example]) -> Floats:
+        """Return the scores of some of the images."""
+        rows = {example: row for row, example in enumerate(self.examples)}
+        return self.scores[[rows[example] for example in examples]]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+
+@dataclass(frozen=True)
+class FittedFlag:
+    """A score, and what it makes of images that it never saw."""
+
+    score: OODScore
+    strays: int
+    """How many were kept out of the fit."""
+    leave_out: OODScores
+    """Of the fitting images, if those can calibrate."""
+    generated: Floats
+    """The scores of generated pictures, of kinds that were not fitted."""
+    foreign: Floats
+    """The leave-out scores of the user's foreign examples."""
 
 
 @torch.inference_mode()
-def fit_ood_score(
-    sample: FeatureSet,
-    tuning: FeatureSet,
+def fit_flag(
+    images: FittingImages,
+    foreign: list[Example],
     extractor: FeatureExtractor,
-    head: Tensor,
-    energy_head: Tensor,
-) -> OODScore:
-    """Fit the score to the familiar images of `sample`, and standardise it on `tuning`."""
-    room = _MAX_VALUES // sample.output.taps.shape[1]
-    sample = sample.rows(slice(min(_MAX_IMAGES, max(_FEWEST_IMAGES, room))))
-    tuning = tuning.shuffled()
-    firsts = [sample.rows(slice(_ALTERED_IMAGES)), tuning.rows(slice(_ALTERED_TUNING_IMAGES))]
-    copies = extractor.extract_augmented(FeatureSet.joined(firsts), "Altered copies")
-    rows = {example: row for row, example in enumerate(sample.examples)}
-    originals = [rows[example] for example in copies.examples if example in rows]
-    altered = sample.rows(originals).output, copies.rows(slice(len(originals))).output
-    unseen = FeatureSet.joined([tuning, copies.rows(slice(len(originals), None))])
-    return OODScore.fit(sample.output, altered, unseen.output, head.cpu(), energy_head.cpu())
+    earlier: OODScore | None = None,
+) -> FittedFlag:
+    """Learn what is familiar from the user's images, and what is not from generated ones.
+
+    Args:
+        images: The familiar images. Their labels, if they have any, are used too.
+        foreign: Any real examples of what must be flagged.
+        extractor: The backbone.
+        earlier: A score of the same backbone, whose real foreign examples are to be kept.
+    """
+    sample = images.sample
+    tiny = extractor.preprocessing.tiny
+    copies = extractor.extract_augmented(sample.rows(slice(_ALTERED_IMAGES)), "Altered copies")
+    # The score takes the copies to be of its first images.
+    sample = FeatureSet.joined([sample.select(copies.examples), sample.without(copies.examples)])
+    familiar = FamiliarImages(sample.output, _groups(sample), _classes(sample), copies.output)
+    templates = _templates(sample, extractor)
+    generated = _extract_generated(stand_ins(templates, tiny), extractor, "Stand-ins")
+
+    kept = earlier if isinstance(earlier, KernelScore) else None
+    real = _extract_foreign(foreign, extractor)
+    fitted = fit_kernel_score(familiar, generated, real, kept, tiny)
+
+    leave_out = OODScores.none()
+    if images.unseen:
+        own = OODScores(sample.examples, sample.digests, fitted.familiar.double().numpy())
+        strays = images.screened.rows(images.screened.among(images.strays))
+        leave_out = own.followed_by(score_images(fitted.score, strays))
+    return FittedFlag(
+        score=fitted.score,
+        strays=images.stray_count,
+        leave_out=leave_out,
+        generated=_self_test(fitted.score, extractor),
+        foreign=fitted.foreign.double().numpy(),
+    )
+
+
+@torch.inference_mode()
+def refit_flag(
+    score: OODScore,
+    strays: int,
+    foreign: list[Example],
+    extractor: FeatureExtractor,
+) -> FittedFlag:
+    """Return a bundle's score, with more real foreign examples if there are any.
+
+    Args:
+        score: The bundle's.
+        strays: How many were kept out of it.
+        foreign: The new examples.
+        extractor: The backbone.
+    """
+    foreign_scores = np.empty(0)
+    real = _extract_foreign(foreign, extractor)
+    if real is not None and isinstance(score, KernelScore):
+        fitted = add_foreign(score, real)
+        score = fitted.score
+        foreign_scores = fitted.foreign.double().numpy()
+    elif real is not None:
+        log.warning(
+            "This bundle's flag is from demur 0.1.0, and cannot learn from the %d foreign images. "
+            "Export it again to use them.",
+            len(foreign),
+        )
+    generated = _self_test(score, extractor)
+    return FittedFlag(score, strays, OODScores.none(), generated, foreign_scores)
+
+
+@torch.inference_mode()
+def score_images(score: OODScore, images: FeatureSet) -> OODScores:
+    """Return the scores of images that a score never saw, as they would be served."""
+    served = to_device(score, CPU)
+    parts = [served(chunk.output).double().numpy() for chunk in images.chunks()]
+    return OODScores(images.examples, images.digests, np.concatenate([np.empty(0), *parts]))
+
+
+def _groups(images: FeatureSet) -> Tensor:
+    return torch.from_numpy(group_digests(images).astype(np.int64))
+
+
+def _classes(images: FeatureSet) -> Tensor:
+    labels = [example.label or "" for example in images.examples]
+    _, classes = np.unique(labels, return_inverse=True)
+    return torch.from_numpy(classes)
+
+
+def _templates(images: FeatureSet, extractor: FeatureExtractor) -> list[Pixels]:
+    """Return the first frames of some images, as the network reads them."""
+    preprocessing = extractor.preprocessing
+    examples = images.shuffled().examples[:_TEMPLATES]
+    frames = [preprocessing.pixels(example.source) for example in examples]
+    _, _, channels = preprocessing.frame_shape
+    return [pixels[..., :channels] for pixels in frames]
+
+
+def _extract_generated(
+    pictures: Iterable[Pixels], extractor: FeatureExtractor, title: str
+) -> BackboneOutput:
+    frames = extractor.preprocessing.frames
+    images = [np.tile(picture, (1, 1, frames)) for picture in pictures]
+    return extractor.extract_pixels(images, title).output
+
+
+def _extract_foreign(examples: list[Example], extractor: FeatureExtractor) -> BackboneOutput | None:
+    if not examples:
+        return None
+    step = max(1, len(examples) // _MAX_FOREIGN_IMAGES)
+    images = extractor.extract(examples[::step], "Foreign images")
+    return one_per_group(images).shuffled().output
+
+
+def _self_test(score: OODScore, extractor: FeatureExtractor) -> Floats:
+    pictures = self_test_images(extractor.preprocessing.frame_shape)
+    output = _extract_generated(pictures, extractor, "Testing the flag")
+    return to_device(score, CPU)(output).double().numpy()

@@ -16,12 +16,11 @@ from demur.runtime.devices import to_device
 from demur.runtime.mc_dropout import MCDropout
 from demur.tasks.regression.network import DropoutNetwork
 from demur.uncertainty.laplace.covariance import KroneckerCovariance
-from demur.uncertainty.ood.score import OODScore
 
 
 @dataclass(frozen=True)
 class FittedRegressor:
-    """All of a regression that `calibrate` leaves as it is."""
+    """A network, its dropout, and the covariance of its last layer."""
 
     network: RegressionNetwork
     columns: list[str]
@@ -30,15 +29,12 @@ class FittedRegressor:
     last_layer: KroneckerCovariance | None
     """Calibration gives it each output's precision."""
     fitting: Fitting
-    ood_score: OODScore
-    fitting_strays: int
     ledger: DataLedger
 
     @classmethod
     def of(cls, bundle: RegressionBundle) -> Self:
-        """Return the fitted part of a bundle."""
-        manifest = bundle.manifest
-        regression = manifest.regression
+        """Return that part of a bundle."""
+        regression = bundle.manifest.regression
         backbone = FeatureGraph.of(bundle)
         dropout = FittedDropout.of(bundle)
         assert dropout is not None
@@ -47,9 +43,7 @@ class FittedRegressor:
             columns=regression.columns,
             dropout=dropout,
             last_layer=bundle.state.last_layer,
-            fitting=manifest.fitting,
-            ood_score=bundle.state.detector.score,
-            fitting_strays=manifest.strays.fitting,
+            fitting=bundle.manifest.fitting,
             ledger=bundle.state.ledger,
         )
 

@@ -1,27 +1,26 @@
-"""Decide which images fit a bundle and which, never seen by the network, calibrate it."""
+"""Decide which images fit a bundle, and which give the out-of-sample scores that calibrate it."""
 
 import logging
-import math
-import random
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from demur.datasets.example import Example
-from demur.datasets.joining import Data
-from demur.datasets.labels import FOREIGN, UNLABELLED, Classes, class_counts
-from demur.datasets.layouts import find_validation_set
+from demur.datasets.labels import Classes
+from demur.datasets.ledger import DataLedger, Role
+from demur.datasets.splits import count_groups, split_off
 from demur.errors import DataError
+from demur.export.fitting.sets import Sets, Supply, familiar_rows
 from demur.runtime.features import FeatureExtractor, FeatureSet
-from demur.runtime.screening import IMAGES_AT_ONCE, repeats, screen
+from demur.runtime.screening import IMAGES_AT_ONCE, repeats, repeats_of_fitted, screen
 from demur.system.spelling import option
+from demur.uncertainty.ood.detector import OODDetector
 
+FEWEST_CALIBRATION_IMAGES = 20
 _HELD_OUT_SHARE = 0.5
 _TUNING_SHARE = 0.3
-_MOST_TUNING = 3000
-_FEWEST_CALIBRATION_IMAGES = 20
+_MAX_TUNING_IMAGES = 3000
 _SAMPLE_IMAGES = 5000
 _REPETITIVE = 0.02
 """The share of near-duplicates from which a large set is searched for them in full."""
@@ -30,153 +29,92 @@ log = logging.getLogger("demur")
 
 
 @dataclass(frozen=True)
-class Sets:
-    """The images that the user gave."""
+class FittingImages:
+    """The images to fit on. Of a large set, only a sample is kept in memory and screened."""
 
-    data: list[Example]
-    calibration: list[Example] | None
-    """None where some of `data` is to be held out."""
-
-    @property
-    def labels(self) -> set[str]:
-        examples = self.data + (self.calibration or [])
-        return {example.label for example in examples if example.label is not None} - {FOREIGN}
-
-    @property
-    def unseen(self) -> list[Example]:
-        """The set that the calibration images come from."""
-        return self.data if self.calibration is None else self.calibration
-
-
-@dataclass(frozen=True)
-class Supply:
-    """What calibration must know of the set that its images came from."""
-
-    images: int
-    """The size of the set that the user would have to enlarge to calibrate on more."""
-    blank_rows: int
+    screened: FeatureSet
+    """The sample, with its strays."""
     strays: frozenset[Example]
-
-    def advice(self, factor: float) -> str:
-        """Say how large the set must be for this many times the calibration images."""
-        return (
-            f"It would take about {math.ceil(self.images * factor):,} in place of {self.images:,}."
-        )
-
-
-@dataclass(frozen=True)
-class Splits:
-    sample: FeatureSet
-    """The fitting images that say what is familiar: without strays, and in random order."""
     unsampled: list[Example]
-    """The other fitting images of a large set."""
-    fitting_strays: int
-    tuning: FeatureSet
-    """Without strays."""
-    thresholds: FeatureSet
-    """With its strays, since the served images will have theirs."""
-    supply: Supply
+    unseen: bool
+    """Whether these are drawn as new images will be, so that their leave-out scores calibrate."""
 
-    def fitting(self, extractor: FeatureExtractor) -> Iterator[FeatureSet]:
+    @property
+    def sample(self) -> FeatureSet:
+        """The images that say what is familiar: without strays, and in random order."""
+        return self.screened.without(self.strays).shuffled()
+
+    @property
+    def stray_count(self) -> int:
+        """How many of the sample are strays."""
+        return len(self.strays.intersection(self.screened.examples))
+
+    def chunks(self, extractor: FeatureExtractor) -> Iterator[FeatureSet]:
+        """Yield all of the images but the strays."""
         yield from self.sample.chunks()
         if self.unsampled:
             yield from extractor.stream(self.unsampled, "Fitting")
 
 
-def open_sets(
-    data: Data, calibration: Data | None, unseen: bool, read: Callable[[Data], list[Example]]
-) -> Sets:
-    data, calibration = find_validation_set(data, calibration)
-    examples = read(data)
-    if calibration is not None:
-        sets = Sets(examples, read(calibration))
-    elif unseen:
-        sets = Sets(examples, None)
-    else:
-        raise DataError(
-            "Calibration needs images that the network never saw; on its own training images it "
-            "looks surer than it is. Give them with "
-            f"{option('calibration')}, keep them in val/ beside train/, or pass {option('unseen')} "
-            f"if the network was trained on none of {option('data')}."
-        )
-    # Fail before the long part.
-    held_out = _split(sets.data, _HELD_OUT_SHARE)[0] if calibration is None else sets.unseen
-    tuning_and_threshold_sets(held_out)
-    return sets
+@dataclass(frozen=True)
+class HeldOutSplits:
+    """Images to fit on, and others that are kept apart from them and from each other."""
+
+    fitting: FittingImages
+    tuning: FeatureSet
+    """Without strays."""
+    thresholds: FeatureSet
+    """With its strays, since the served images will have theirs."""
+    held_out: FeatureSet
+    """Both of those, with all of their strays."""
+    supply: Supply
 
 
-def familiar_rows(examples: list[Example], classes: Classes | None) -> tuple[list[Example], int]:
-    """Return the images that may widen what is familiar, and how many were left blank.
-
-    Beside labelled rows, a blank one is often an image that no label fitted.
-
-    Args:
-        classes: None for regression, whose labels are its targets.
-    """
-    rows = [example for example in examples if example.label != FOREIGN]
-    if not rows:
-        raise DataError(f"Every image is labelled {FOREIGN}: give familiar images too.")
-    if classes is None:
-        filled = [example.target is not None for example in rows]
-    else:
-        log.info("%s", class_counts(examples))
-        filled = (classes.indices_of(rows) != UNLABELLED).tolist()
-    if all(filled) or not any(filled):
-        return rows, 0
-    blank_rows = filled.count(False)
-    log.warning(
-        "Left out %d images without a label, such as %s: they may be of other things.",
-        blank_rows,
-        rows[filled.index(False)].name,
-    )
-    return [row for row, kept in zip(rows, filled, strict=True) if kept], blank_rows
+def check_enough_images(sets: Sets, cross_fitted: bool = False) -> None:
+    """Raise DataError, before the long part, if too few images would be left to calibrate on."""
+    held_out = sets.unseen
+    if sets.calibration is None and not cross_fitted:
+        held_out, _ = split_off(sets.data, _HELD_OUT_SHARE)
+    _check_independent(held_out, halved=len(held_out) < len(sets.unseen))
 
 
-def make_splits(sets: Sets, classes: Classes | None, extractor: FeatureExtractor) -> Splits:
-    """Run the network on as many images as can be compared, screen them, and deal them out."""
-    data, blank_rows = familiar_rows(sets.data, classes)
-    most = IMAGES_AT_ONCE if sets.calibration is None else _SAMPLE_IMAGES
-    sampled, unsampled = _split(data, most / len(data)) if len(data) > most else (data, [])
-    screened = screen(
-        FeatureSet.joined(extractor.stream(sampled, "Reading")), extractor.preprocessing
-    )
-    sample = screened.images
-    strays = screened.strays
-    found_groups = np.array([new.group is not None for new in sample.examples])
-    repetitive = found_groups.mean() > _REPETITIVE
+def read_for_cross_fitting(
+    sets: Sets, classes: Classes, extractor: FeatureExtractor
+) -> tuple[FittingImages, Supply]:
+    """Read one set whose every image is to both fit and calibrate."""
+    fitting, blank_rows = _read_data(sets, classes, extractor)
+    _check_independent(fitting.screened.examples)
+    return fitting, Supply(len(sets.data), blank_rows, fitting.strays)
 
+
+def hold_out(sets: Sets, classes: Classes | None, extractor: FeatureExtractor) -> HeldOutSplits:
+    """Read the sets, and hold out the calibration set or else half of the data."""
+    fitting, blank_rows = _read_data(sets, classes, extractor)
+    everything = fitting.screened
     if sets.calibration is None:
-        chosen, rest = _split(sample.examples, _HELD_OUT_SHARE)
-        places = {example: row for row, example in enumerate(sample.examples)}
-        held_out = sample.rows([places[example] for example in chosen])
-        sample = sample.rows([places[example] for example in rest])
+        chosen, rest = split_off(everything.examples, _HELD_OUT_SHARE)
+        held_out = everything.select(chosen)
+        supply = Supply(len(sets.data), blank_rows, fitting.strays)
+        fitting = FittingImages(everything.select(rest), fitting.strays, fitting.unsampled, True)
         leaked = np.zeros(len(held_out), bool)
     else:
-        calibration, blank_rows = familiar_rows(sets.calibration, classes)
-        screened = screen(
-            FeatureSet.joined(extractor.stream(calibration, "Calibrating")), extractor.preprocessing
-        )
-        held_out = screened.images
-        strays |= screened.strays
-        leaked = repeats(held_out, sample, extractor.preprocessing)
+        held_out, supply = read_for_calibration(sets.calibration, classes, extractor)
+        leaked = repeats(held_out, everything, extractor.preprocessing)
 
     # The user's own groups are believed.
     if not all(example.group for example in sets.unseen):
-        if repetitive or leaked.mean() > _REPETITIVE:
-            for start in range(0, len(unsampled), _SAMPLE_IMAGES):
-                part = extractor.stream(unsampled[start : start + _SAMPLE_IMAGES], "Comparing")
-                leaked |= repeats(held_out, FeatureSet.joined(part), extractor.preprocessing)
+        grouped = np.mean([example.group is not None for example in everything.examples])
+        if max(grouped, leaked.mean()) > _REPETITIVE:
+            leaked |= _repeats_among(held_out, fitting.unsampled, extractor)
         held_out = _without_leaked(held_out, leaked)
 
-    tunes = rows_among(held_out, tuning_and_threshold_sets(held_out.examples)[0])
-    ordinary = sample.rows(~rows_among(sample, strays))
-    return Splits(
-        sample=ordinary.rows(np.argsort(ordinary.digests)),
-        unsampled=unsampled,
-        fitting_strays=len(sample) - len(ordinary),
-        tuning=held_out.rows(tunes & ~rows_among(held_out, strays)),
-        thresholds=held_out.rows(~tunes),
-        supply=Supply(len(sets.unseen), blank_rows, strays),
+    tuning = draw_tuning(held_out.examples, halved=sets.calibration is None)
+    return HeldOutSplits(
+        fitting=fitting,
+        tuning=held_out.rows(held_out.among(tuning)).without(supply.strays),
+        thresholds=held_out.without(tuning),
+        held_out=held_out,
+        supply=supply,
     )
 
 
@@ -189,50 +127,74 @@ def read_for_calibration(
     return screened.images, Supply(len(examples), blank_rows, screened.strays)
 
 
-def rows_among(images: FeatureSet, examples: Sequence[Example] | frozenset[Example]) -> np.ndarray:
-    wanted = set(examples)
-    return np.array([example in wanted for example in images.examples], bool)
+def unseen_by(ledger: DataLedger, detector: OODDetector, images: FeatureSet) -> FeatureSet:
+    """Return the images that a bundle was not fitted on, even in another copy or exposure.
+
+    Raises:
+        DataError: Too few are left.
+    """
+    images = ledger.drop_leaked(images, Role.FITTING)
+    if all(example.group for example in images.examples):  # The user's own groups are believed.
+        return images
+    return _without_leaked(images, repeats_of_fitted(detector, images))
 
 
-def tuning_and_threshold_sets(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    groups = len({example.group or example for example in examples})
-    if groups < _FEWEST_CALIBRATION_IMAGES:
-        raise DataError(
-            f"Calibration takes at least {_FEWEST_CALIBRATION_IMAGES} images, of different "
-            f"groups, and has {groups}. (Splitting --data leaves it half of them.)"
-        )
-    return _split(examples, min(_TUNING_SHARE, _MOST_TUNING / len(examples)))
+def draw_tuning(examples: list[Example], halved: bool = False) -> list[Example]:
+    """Return those of the calibration images that tune. The others set the thresholds."""
+    _check_independent(examples, halved)
+    tuning, _ = split_off(examples, min(_TUNING_SHARE, _MAX_TUNING_IMAGES / len(examples)))
+    return tuning
+
+
+def _read_data(
+    sets: Sets, classes: Classes | None, extractor: FeatureExtractor
+) -> tuple[FittingImages, int]:
+    """Screen as many images as can be compared, and count the rows that were left blank."""
+    sampled, blank_rows = familiar_rows(sets.data, classes)
+    unseen = sets.calibration is None
+    limit = IMAGES_AT_ONCE if unseen else _SAMPLE_IMAGES
+    unsampled: list[Example] = []
+    if len(sampled) > limit:
+        sampled, unsampled = split_off(sampled, limit / len(sampled))
+    screened = screen(extractor.extract(sampled, "Reading"), extractor.preprocessing)
+    return FittingImages(screened.images, screened.strays, unsampled, unseen), blank_rows
+
+
+def _check_independent(examples: list[Example], halved: bool = False) -> None:
+    groups = count_groups(examples)
+    if groups >= FEWEST_CALIBRATION_IMAGES:
+        return
+    remark = f" (Splitting {option('data')} leaves it half of them.)" if halved else ""
+    raise DataError(
+        f"Calibration takes at least {FEWEST_CALIBRATION_IMAGES} images, of different groups, "
+        f"and has {groups}.{remark}"
+    )
+
+
+def _repeats_among(
+    images: FeatureSet, others: list[Example], extractor: FeatureExtractor
+) -> np.ndarray:
+    repeated = np.zeros(len(images), bool)
+    for start in range(0, len(others), _SAMPLE_IMAGES):
+        part = extractor.extract(others[start : start + _SAMPLE_IMAGES], "Comparing")
+        repeated |= repeats(images, part, extractor.preprocessing)
+    return repeated
 
 
 def _without_leaked(held_out: FeatureSet, leaked: np.ndarray) -> FeatureSet:
     if not leaked.any():
         return held_out
-    example = held_out.examples[int(leaked.argmax())].name
-    if np.sum(~leaked) < _FEWEST_CALIBRATION_IMAGES:
+    first = held_out.examples[int(leaked.argmax())].name
+    if np.sum(~leaked) < FEWEST_CALIBRATION_IMAGES:
         raise DataError(
-            f"The calibration images are also in {option('data')}, or have near-duplicates there, as "
-            f"{example} does: give images of things that the network never saw. If they only "
-            "look alike, say which belong together with --group-by or a `group` column."
+            f"The calibration images are also in {option('data')}, or have near-duplicates there, "
+            f"as {first} does: give images of things that the network never saw. If they only "
+            f"look alike, say which belong together with {option('group_by')} or a `group` column."
         )
     log.warning(
-        "Left out %d calibration images that --data has too, or nearly, such as %s",
+        "Left out %d calibration images that %s has too, or nearly, such as %s",
         leaked.sum(),
-        example,
+        option("data"),
+        first,
     )
     return held_out.rows(~leaked)
-
-
-def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """About `share` of each class, and the rest. The split is fixed, and keeps groups whole."""
-    groups: dict[object, list[Example]] = defaultdict(list)
-    for example in examples:
-        groups[example.group or example].append(example)
-    shuffled = list(groups.values())
-    random.Random(0).shuffle(shuffled)
-    shuffled.sort(key=lambda group: group[0].label or "")
-    chosen: list[Example] = []
-    rest: list[Example] = []
-    for position, group in enumerate(shuffled):
-        due = round((position + 1) * share) > round(position * share)
-        (chosen if due else rest).extend(group)
-    return chosen, rest

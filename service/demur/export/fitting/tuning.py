@@ -1,10 +1,12 @@
-"""Tune the default method's probabilities on unseen images."""
+"""Tune the default method's probabilities on images that its head never saw."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from demur.bundle.classification import Sampling
 from demur.datasets.labels import UNLABELLED, Classes
@@ -20,6 +22,13 @@ _SAMPLES = 64
 _MAX_VALUES = 2**24
 
 
+class Trial(NamedTuple):
+    """A posterior, and some images that had no part in it."""
+
+    posterior: Posterior
+    images: FeatureSet
+
+
 @dataclass(frozen=True)
 class Tempered:
     """The settings that make probabilities mean what they say."""
@@ -29,28 +38,38 @@ class Tempered:
     """That of the baseline, which has no covariance."""
 
 
-def fit_sampling(
-    posterior: Posterior, tuning: FeatureSet, classes: Classes, device: torch.device
-) -> Tempered:
-    """Fit the settings to unseen images. Without labels they give a modest spread and no more."""
-    tuning = tuning.shuffled()
-    labelled = classes.indices_of(tuning.examples) != UNLABELLED
-    if labelled.any():
-        tuning = tuning.rows(labelled)
-    posterior = to_device(posterior, device)
-    tuning = tuning.rows(slice(_images_that_fit(posterior, tuning, device)))
+def fit_sampling(trials: Sequence[Trial], classes: Classes, device: torch.device) -> Tempered:
+    """Fit one set of settings to all of the trials.
 
-    output = tuning.output.to(device)
-    root_for_prior = partial(posterior.logit_root, posterior.project(output))
-    if not labelled.any():
+    Either every image has a label or none has. Without labels, the settings give a modest spread
+    and no more.
+    """
+    posteriors = []
+    projections = []
+    logits = []
+    examples = []
+    for trial in trials:
+        posterior = to_device(trial.posterior, device)
+        room = _images_that_fit(posterior, trial.images, device) // len(trials)
+        images = trial.images.shuffled().rows(slice(max(1, room)))
+        output = images.output.to(device)
+        posteriors.append(posterior)
+        projections.append(posterior.project(output))
+        logits.append(posterior.logits(output.features))
+        examples += images.examples
+
+    def root_for_prior(prior_precision: float | Tensor) -> Tensor:
+        pairs = zip(posteriors, projections, strict=True)
+        return torch.cat([one.logit_root(projected, prior_precision) for one, projected in pairs])
+
+    labels = torch.from_numpy(classes.indices_of(examples)).to(device)
+    if (labels == UNLABELLED).any():
         untuned = untuned_tempering(root_for_prior(1.0))
         return Tempered(Sampling(**asdict(untuned)), softmax_temperature=1.0)
-
-    logits = posterior.logits(output.features)
-    labels = torch.from_numpy(classes.indices_of(tuning.examples)).to(device)
+    mean = torch.cat(logits)
     noise = standard_noise(len(classes.names), _SAMPLES, seed=0).to(device)
-    tempering = fit_tempering(logits, root_for_prior, labels, noise)
-    return Tempered(Sampling(**asdict(tempering)), fit_temperature(logits, labels))
+    tempering = fit_tempering(mean, root_for_prior, labels, noise)
+    return Tempered(Sampling(**asdict(tempering)), fit_temperature(mean, labels))
 
 
 @torch.inference_mode()
@@ -63,9 +82,9 @@ def confidences(head: LaplaceHead, images: FeatureSet) -> Floats:
     return np.concatenate(parts)
 
 
-def _images_that_fit(posterior: Posterior, tuning: FeatureSet, device: torch.device) -> int:
+def _images_that_fit(posterior: Posterior, images: FeatureSet, device: torch.device) -> int:
     """Return how many images the fit can hold in memory with its gradients."""
     classes = len(posterior.weights[0])
-    projected = posterior.project(tuning.output.rows(slice(1)).to(device))
+    projected = posterior.project(images.output.rows(slice(1)).to(device))
     samples = min(classes, MAX_CLASSES_SAMPLED) * _SAMPLES
     return _MAX_VALUES // (projected.last.numel() + 4 * classes + samples)

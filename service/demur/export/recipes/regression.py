@@ -17,19 +17,21 @@ from demur.evaluation.report import regression_report
 from demur.export.backbone.dropout_graphs import DropoutConfig, add_dropout
 from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.regression import RegressionNetwork, features_alone, regression_network
+from demur.export.calibration.familiarity import calibrate_flag, recalibrate_flag
 from demur.export.calibration.guarantees import parse_guarantees
 from demur.export.calibration.regression import calibrate_regressor, require_targets
 from demur.export.config import CalibrateConfig, ExportConfig, SharedOptions, UpdateConfig
 from demur.export.fitting.dropout import with_correction
 from demur.export.fitting.errors import ErrorMeter, fit_rate
-from demur.export.fitting.familiarity import fit_ood_score
+from demur.export.fitting.familiarity import fit_flag
 from demur.export.fitting.regressor import FittedRegressor
+from demur.export.fitting.sets import Sets, open_sets
 from demur.export.fitting.splits import (
-    make_splits,
-    open_sets,
+    check_enough_images,
+    draw_tuning,
+    hold_out,
     read_for_calibration,
-    rows_among,
-    tuning_and_threshold_sets,
+    unseen_by,
 )
 from demur.export.sources.opening import open_model
 from demur.images.sources import frames_of
@@ -38,9 +40,10 @@ from demur.runtime.features import FeatureSet
 from demur.system.spelling import option
 from demur.tasks.regression.network import DropoutNetwork
 from demur.uncertainty.laplace.covariance import KroneckerCovariance, with_bias
-from demur.uncertainty.optimisation import fit_clusters
 
 OWN_OPTIONS = frozenset({"target", "coverage"})
+
+_open_without_targets = partial(open_regression_set, columns=None)
 
 
 def export(config: ExportConfig, device: torch.device) -> RegressionBundle:
@@ -49,6 +52,8 @@ def export(config: ExportConfig, device: torch.device) -> RegressionBundle:
     coverage = _coverage(config, DEFAULT_COVERAGE)
     read = partial(open_regression_set, columns=config.columns, selection=config.selection)
     sets = open_sets(config.data, config.calibration, config.unseen, read)
+    sets = replace(sets, foreign=config.open_foreign(_open_without_targets))
+    check_enough_images(sets)
 
     options = config.preprocessing | {"frames": len(frames_of(sets.data[0].source))}
     source = open_model(config.model, config.weights)
@@ -59,12 +64,12 @@ def export(config: ExportConfig, device: torch.device) -> RegressionBundle:
     dropout = add_dropout(network.backbone, OUTPUT, wanted, device)
 
     extractor = features_alone(network.backbone).extractor(device)
-    splits = make_splits(sets, None, extractor)
-    last_layer, images, ledger = _fit_last_layer(network, splits.fitting(extractor))
+    splits = hold_out(sets, None, extractor)
+    last_layer, images, ledger = _fit_last_layer(network, splits.fitting.chunks(extractor))
     tuning = ledger.drop_leaked(splits.tuning, Role.FITTING)
-    clusters = fit_clusters(splits.sample.output.features)
-    no_energy = torch.zeros_like(clusters[:1])
-    ood_score = fit_ood_score(splits.sample, tuning, extractor, clusters, no_energy)
+    score = fit_flag(splits.fitting, sets.all_foreign, extractor)
+    unseen = splits.held_out.rows(~ledger.overlaps(splits.held_out, Role.FITTING))
+    flag = calibrate_flag(score, unseen, guarantees.false_alarm_rate, splits.supply)
 
     meter = ErrorMeter(DropoutNetwork(dropout), preprocessing, network.shape)
     rate = fit_rate(meter, tuning) if config.dropout_rate is None else config.dropout_rate
@@ -74,12 +79,10 @@ def export(config: ExportConfig, device: torch.device) -> RegressionBundle:
         dropout=with_correction(meter.at_rate(rate).network.dropout, tuning, preprocessing, None),
         last_layer=last_layer,
         fitting=Fitting(images=images),
-        ood_score=ood_score,
-        fitting_strays=splits.fitting_strays,
         ledger=ledger,
     )
     bundle = calibrate_regressor(
-        fitted, tuning, splits.thresholds, guarantees, coverage, splits.supply, device
+        fitted, flag, tuning, splits.thresholds, guarantees, coverage, device
     )
     return write_bundle(config.out, bundle, regression_report)
 
@@ -103,15 +106,18 @@ def calibrate(
     fitted = FittedRegressor.of(old)
     extractor = features_alone(fitted.network.backbone).extractor(device)
     images, supply = read_for_calibration(examples, None, extractor)
-    unseen = fitted.ledger.drop_leaked(images, Role.FITTING)
+    unseen = unseen_by(fitted.ledger, old.state.detector, images)
+    foreign = Sets(examples, None, config.open_foreign(_open_without_targets)).all_foreign
+    flag = recalibrate_flag(old, unseen, foreign, extractor, guarantees.false_alarm_rate, supply)
+
     # Images that tuned the bundle before can never set intervals, so they tune it again.
     tunes = fitted.ledger.overlaps(unseen, Role.TUNING)
-    drawn, _ = tuning_and_threshold_sets(unseen.examples)
+    drawn = draw_tuning(unseen.examples)
     if tunes.sum() < len(drawn) / 2:
-        tunes |= rows_among(unseen, drawn)
-    tuning = unseen.rows(tunes & ~rows_among(unseen, supply.strays))
+        tunes |= unseen.among(drawn)
+    tuning = unseen.rows(tunes).without(supply.strays)
     bundle = calibrate_regressor(
-        fitted, tuning, unseen.rows(~tunes), guarantees, coverage, supply, device
+        fitted, flag, tuning, unseen.rows(~tunes), guarantees, coverage, device
     )
     return write_bundle(config.out, replace(bundle, origin=old.origin), regression_report)
 

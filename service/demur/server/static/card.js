@@ -23,10 +23,16 @@ function headline({ outlier, decision }) {
   return decision ? `Accepted: ${decision}` : "Accepted";
 }
 
-function explanation({ outlier, reasons, confidence, class: guess }, model) {
+// Passing the test does not make a picture ordinary: below this, nine familiar ones in ten are less strange.
+const UNUSUAL = 0.1;
+
+function explanation({ outlier, reasons, confidence, familiarity, class: guess }, model) {
+  if (!outlier && familiarity <= UNUSUAL) {
+    return "The picture is unusual, though not enough to be flagged. If it is of something that the model does not know, the answer means nothing.";
+  }
   if (!outlier) {
     const sure = confidence === undefined ? "" : `, and the model is ${percent(confidence)} sure`;
-    return `The picture looks familiar${sure}.`;
+    return `Nothing in the picture looks strange${sure}.`;
   }
   const sentences = reasons.map((reason) => explanations[reason](model));
   if (guess) sentences.push(`Its best guess would be “${guess}”.`);

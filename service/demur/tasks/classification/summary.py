@@ -59,7 +59,10 @@ def _caption(calibration: Calibration) -> str:
     accuracy = f"{percent(calibration.accuracy)} right" if calibration.labelled else "no labels"
     if 0 < calibration.labelled < calibration.images:
         accuracy += f" of the {calibration.labelled:,} with labels"
-    return f"On {calibration.images:,} unseen images, {basis} ({accuracy}):"
+    images = "unseen images"
+    if calibration.kind == "cross-fitted":
+        images = "images, each answered by a head that was fitted without it"
+    return f"On {calibration.images:,} {images}, {basis} ({accuracy}):"
 
 
 def _operating_points(manifest: ClassifierManifest) -> Table:

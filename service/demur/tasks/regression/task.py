@@ -65,7 +65,7 @@ class Regressor:
     def check(self, options: Options) -> None:
         supported_options.check_applicable(options, _OPTIONS_USED_BY, self.manifest.task)
         supported_options.check_graphs(options, self.manifest)
-        supported_options.check_coverage(options, self.manifest.calibration_images)
+        supported_options.check_coverage(options, self.manifest.regression.images)
 
     def is_costly(self, options: Options) -> bool:
         return supported_options.noise_std(options) > 0

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.uncertainty.decision import Floats, Mask, Scores
-from demur.uncertainty.ood.score import Activations, OODScore
+from demur.uncertainty.ood.embedding import Activations
+from demur.uncertainty.ood.gaussians import GaussianScore
+from demur.uncertainty.ood.kernel import KernelScore
+
+OODScore = KernelScore | GaussianScore
 
 
 @dataclass(frozen=True)
 class OODDetector:
-    """A score, calibrated on familiar images that had no part in fitting it."""
+    """A score, calibrated on the out-of-sample scores of familiar images."""
 
     score: OODScore
     calibration_scores: Floats

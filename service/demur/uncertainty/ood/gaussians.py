@@ -1,8 +1,11 @@
-"""Mahalanobis distances to each class, at each of T taps.
+"""The score that bundles of format 1 hold. It is served as it was fitted, and never fitted now.
+
+It adds up 2T + 2 standardised signals: at each of T taps, the Mahalanobis distance to the nearest
+class, and that over the distance to the average class; the cosine to the nearest stored features;
+and the logits' energy. A distance far out in any one tap counts whatever the others say.
 
 The taps lie side by side in one vector of W values, each centred and divided by its spread. At a
-tap the C classes then share the precision I − AAᵀ, where A holds the R leading eigenvectors of
-their covariance, and all other directions have variance 1. So
+tap the C classes share the precision I − AAᵀ, where A holds R eigenvectors of their covariance. So
 
     d² = |x|² − |Aᵀx|² − 2 xᵀ(I − AAᵀ)μ + μᵀ(I − AAᵀ)μ,
 
@@ -11,50 +14,29 @@ and one product a tap gives the two middle terms.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
+
+from demur.uncertainty.laplace.posterior import linear
+from demur.uncertainty.ood.blanks import with_blanks
+from demur.uncertainty.ood.embedding import Activations
 
 _RANK = 128
-_VARIANCE_FLOOR = 0.03
-"""The least variance that a value is taken to have, over its tap's mean variance."""
+_NEIGHBOURS = 5
 _MIN_SQUARED_DISTANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class ClassGaussians:
-    """A Gaussian for each class at each tap. At one tap, the classes share their covariance."""
+    """A Gaussian for each class at each tap."""
 
     widths: Tensor  # [T]
     centre: Tensor  # [W]
     spread: Tensor  # [W]
     projection: Tensor  # [W, R + C]: A beside −2 (I − AAᵀ)μ
     offsets: Tensor  # [T, 1, C]: μᵀ(I − AAᵀ)μ
-
-    @classmethod
-    def fit(cls, values: Tensor, classes: Tensor, shifts: Tensor, widths: list[int]) -> Self:
-        """Fit the Gaussians to some images.
-
-        Args:
-            values: [B, W], the images' taps side by side.
-            classes: [B], each image's class, from 0 to C − 1.
-            shifts: Rows of W values: moves that should not count as distance.
-            widths: How many values each tap has.
-        """
-        values_by_tap = torch.split(values, widths, 1)
-        shifts_by_tap = torch.split(shifts, widths, 1)
-        taps = [
-            _fit_tap(tap_values.double(), classes, tap_shifts.double())
-            for tap_values, tap_shifts in zip(values_by_tap, shifts_by_tap, strict=True)
-        ]
-        return cls(
-            widths=torch.tensor(widths),
-            centre=torch.cat([tap.centre for tap in taps]).float(),
-            spread=torch.cat([tap.spread for tap in taps]).float(),
-            projection=torch.cat([tap.projection for tap in taps]).float(),
-            offsets=torch.stack([tap.offsets for tap in taps]).unsqueeze(1).float(),
-        )
 
     def squared_distances(self, values: Tensor) -> Tensor:
         """Return d² from each of `values` [B, W] to each class at each tap, [T, B, C]."""
@@ -80,58 +62,47 @@ class ClassGaussians:
     @cached_property
     def _tap_membership(self) -> Tensor:
         """A matrix [T, W] that is 1 where a value belongs to a tap, and 0 elsewhere."""
-        rows = [self.centre.new_ones(1, width) for width in self._tap_widths]
-        membership: Tensor = torch.block_diag(*rows)  # type: ignore[no-untyped-call]
-        return membership
+        return one_hot(torch.repeat_interleave(self.widths)).T.contiguous().to(self.centre)
 
 
-class _Tap(NamedTuple):
-    """One tap's part of `ClassGaussians`."""
+@dataclass(frozen=True)
+class GaussianScore:
+    """The weighted sum of the signals."""
 
-    centre: Tensor
-    spread: Tensor
-    projection: Tensor
-    offsets: Tensor
+    gaussians: ClassGaussians
+    stored: Tensor  # [D − 1, N]: unit feature vectors
+    energy_head: Tensor  # [M, D]
+    least_contrast: Tensor  # []
+    mean: Tensor  # [2T + 2]
+    std: Tensor  # [2T + 2]
+    weights: Tensor  # [2T + 2]
+    far_out: Tensor  # [T]
+
+    def __call__(self, images: Activations) -> Tensor:
+        """Return each image's score, [B]. Larger is stranger."""
+        standardised = (self._signals(images).T - self.mean) / self.std
+        excess = (standardised[:, : len(self.far_out)] - self.far_out).relu()
+        scores = (standardised @ self.weights).add(excess.square().sum(1), alpha=2)
+        return with_blanks(scores, images.thumbnail, self.least_contrast)
+
+    def _signals(self, images: Activations) -> Tensor:
+        distances = self.gaussians.squared_distances(_tap_values(images))
+        nearest = distances.amin(2)
+        by_tap = torch.cat([nearest, nearest / distances.mean(2)]).log()
+
+        features = images.taps[:, -len(self.stored) :]
+        products = features @ self.stored
+        closest = products.topk(min(_NEIGHBOURS, products.shape[1]), sorted=False).values
+        cosine = closest.mean(1) * (features.square().sum(1) + 1e-24).rsqrt()
+        evidence = linear(features, self.energy_head).logsumexp(1)
+        return torch.cat([by_tap, -torch.stack([cosine, evidence])])
 
 
-def _fit_tap(values: Tensor, classes: Tensor, shifts: Tensor) -> _Tap:
-    images, width = values.shape
-    centre = values.mean(0)
-    counts = classes.bincount()
-    class_sums = values.new_zeros(len(counts), width).index_add(0, classes, values)
-    class_means = class_sums / counts[:, None]
-
-    residuals = values - class_means[classes]
-    within_classes = residuals.T @ residuals / images
-    of_shifts = shifts.T @ shifts / len(shifts)
-    spread, directions = _low_rank_precision(within_classes + of_shifts, images)
-
-    means = (class_means - centre) / spread  # μ
-    weighted_means = means - means @ directions @ directions.T  # (I − AAᵀ)μ
-    # A narrow tap has fewer eigenvectors, and zeros give every tap's projection the same width.
-    padded_directions = torch.nn.functional.pad(directions, (0, _RANK - directions.shape[1]))
-    projection = torch.cat([padded_directions, -2 * weighted_means.T], 1)
-    offsets = (weighted_means * means).sum(1)
-    return _Tap(centre, spread, projection, offsets)
-
-
-def _low_rank_precision(covariance: Tensor, images: int) -> tuple[Tensor, Tensor]:
-    """Return the spread, and A such that values over their spread have the precision I − AAᵀ."""
-    width = len(covariance)
-    # Scaling each value first lets the few eigenvectors kept serve the quiet values too.
-    variances = covariance.diag()
-    scale = (variances + _VARIANCE_FLOOR * variances.mean() + 1e-12).sqrt()
-    ascending_values, ascending_vectors = torch.linalg.eigh(covariance / scale / scale[:, None])
-    eigenvalues = ascending_values.flip(-1)
-    eigenvectors = ascending_vectors.flip(-1)
-
-    # With fewer images than values, the small eigenvalues are far too small.
-    shrinkage = min(1.0, 1e-3 + 0.3 * (width / images) ** 2)
-    eigenvalues = eigenvalues + shrinkage * eigenvalues.mean() + 1e-6
-
-    rank = min(_RANK, width - 1)
-    residual_variance = eigenvalues[rank:].mean()
-    discounts = (1 - residual_variance / eigenvalues[:rank]).clamp(min=0)
-    directions = eigenvectors[:, :rank] * discounts.sqrt()
-    spread = scale * residual_variance.sqrt()
-    return spread, directions
+def _tap_values(images: Activations) -> Tensor:
+    # Stretching each thumbnail to the full range cancels brightness and black level.
+    cells = images.thumbnail.flatten(1)
+    cells = cells - cells.amin(1, keepdim=True)
+    cells = cells / (cells.amax(1, keepdim=True) + 1e-3)
+    # Activations are skewed; their signed square roots are nearer to Gaussian.
+    values = torch.cat([cells, images.taps], 1)
+    return torch.cat([cells, values * (values.abs() + 1e-4).rsqrt()], 1)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from demur.uncertainty.ood.blanks import BLANK_SCORE, contrast
+
 _DEEP_TAPS = 3
 _NEIGHBOURS = 3
 _RIDGE = 0.1
@@ -33,11 +35,6 @@ _FAR_OUT = 12.0
 _DEAD_CONTRAST = 0.2
 """Over the contrast that nine images in ten exceed."""
 _FEWEST_IMAGES = 20
-
-
-def contrast(thumbnails: Tensor) -> Tensor:
-    """Return the range of the liveliest channel of each thumbnail [B, channels, cells]."""
-    return (thumbnails.amax(2) - thumbnails.amin(2)).amax(1)
 
 
 def dead_frames(thumbnails: Tensor, classes: Tensor) -> Tensor:
@@ -66,7 +63,7 @@ def outlying(thumbnails: Tensor, taps: Sequence[Tensor], classes: Tensor) -> Ten
 
 def far_out(scores: Tensor) -> Tensor:
     """Return which of the served familiarity scores of a set are beyond any ordinary image's."""
-    return _in_tail_units(scores) > _FAR_OUT
+    return (_in_tail_units(scores) > _FAR_OUT) | (scores > BLANK_SCORE / 2)
 
 
 def _stray_scores(thumbnails: Tensor, taps: Sequence[Tensor], classes: Tensor) -> Tensor:

@@ -1,0 +1,43 @@
+"""Deal images into parts. A split is fixed, keeps groups whole, and shares each class evenly."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+
+from demur.datasets.example import Example
+
+
+def count_groups(examples: Sequence[Example]) -> int:
+    """Return how many independent images there are."""
+    return len({example.group or example for example in examples})
+
+
+def split_off(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
+    """Return about `share` of the groups of each class, and the rest."""
+    chosen: list[Example] = []
+    rest: list[Example] = []
+    for position, group in enumerate(_groups_by_class(examples)):
+        is_due = round((position + 1) * share) > round(position * share)
+        if is_due:
+            chosen += group
+        else:
+            rest += group
+    return chosen, rest
+
+
+def deal_folds(examples: Sequence[Example], count: int) -> list[list[Example]]:
+    """Return `count` parts, each with about the same number of groups."""
+    folds: list[list[Example]] = [[] for _ in range(count)]
+    for position, group in enumerate(_groups_by_class(examples)):
+        folds[position % count] += group
+    return folds
+
+
+def _groups_by_class(examples: Sequence[Example]) -> list[list[Example]]:
+    """Return the groups sorted by their first image's label, and shuffled within each label."""
+    members: dict[object, list[Example]] = defaultdict(list)
+    for example in examples:
+        members[example.group or example].append(example)
+    groups = list(members.values())
+    random.Random(0).shuffle(groups)
+    return sorted(groups, key=lambda group: group[0].label or "")

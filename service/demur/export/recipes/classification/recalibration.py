@@ -1,0 +1,192 @@
+"""Make a classifier's bundle from an older one: `calibrate` and `update`."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from demur.bundle.contents import ClassifierBundle
+from demur.bundle.manifest import Guarantees
+from demur.datasets.example import Example
+from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.layouts import find_validation_set
+from demur.datasets.ledger import DataLedger, Role
+from demur.datasets.sets import open_set
+from demur.errors import DataError
+from demur.evaluation.scoring import Scored
+from demur.export.calibration.classification import CalibratedClassifier, calibrate_classifier
+from demur.export.calibration.familiarity import CalibratedFlag, recalibrate_flag
+from demur.export.calibration.guarantees import check_named_classes, parse_guarantees
+from demur.export.config import CalibrateConfig, UpdateConfig
+from demur.export.fitting.classifier import (
+    FittedClassifier,
+    TunedClassifier,
+    UnfittedClassifier,
+    as_tuned,
+    tune,
+)
+from demur.export.fitting.dropout import FittedDropout
+from demur.export.fitting.posterior import fit_posterior
+from demur.export.fitting.sets import Sets, Supply, familiar_rows
+from demur.export.fitting.splits import draw_tuning, read_for_calibration, unseen_by
+from demur.export.fitting.tuning import Tempered
+from demur.export.recipes.classification.steps import learn, write
+from demur.runtime.devices import to_device
+from demur.runtime.features import FeatureExtractor, FeatureSet
+from demur.system.spelling import option
+from demur.uncertainty.laplace.curvature import Curvature
+
+_MOST_OF_ITS_IMAGES = 0.5
+
+log = logging.getLogger("demur")
+
+
+def calibrate(
+    old: ClassifierBundle, config: CalibrateConfig, device: torch.device
+) -> ClassifierBundle:
+    """Tune a bundle and set its thresholds again."""
+    sets = Sets(open_set(config.data, config.selection), None, config.open_foreign(open_set))
+    guarantees = parse_guarantees(config, old.manifest.targets)
+    fitted = FittedClassifier.of(old)
+    extractor = fitted.backbone.extractor(device)
+    return write(config.out, _recalibrate(old, fitted, extractor, sets, guarantees, device))
+
+
+def update(old: ClassifierBundle, config: UpdateConfig, device: torch.device) -> ClassifierBundle:
+    """Fold more of the network's training images into the covariance, and calibrate again."""
+    guarantees = parse_guarantees(config, old.manifest.targets)
+    data, calibration = find_validation_set(config.data, config.calibration)
+    if calibration is None:
+        raise DataError(
+            "A smaller covariance makes every answer surer, the wrong ones too, so the bundle "
+            "must be calibrated again: give images that the network never saw with "
+            f"{option('calibration')}."
+        )
+    fitted = FittedClassifier.of(old)
+    given = Sets(open_set(data, config.selection), None, config.open_foreign(open_set))
+    added, _ = familiar_rows(given.data, fitted.classes)
+    unseen = Sets(open_set(calibration, config.selection), None, given.all_foreign)
+    if old.manifest.calibration.labelled and not _any_labelled(unseen.data, fitted.classes):
+        raise DataError(
+            f"The probabilities must be tuned again, so {option('calibration')} needs labels."
+        )
+
+    extractor = fitted.backbone.extractor(device)
+    precise = to_device(fitted.posterior, device, torch.float64)
+    curvature = Curvature.behind(precise, fitted.fitting.covariance)
+    chunks = _refusing_repeats(extractor.stream(added, "Adding"), fitted.ledger, len(added))
+    posterior, images, ledger = fit_posterior(curvature, chunks, fitted.ledger, device)
+    log.info(
+        "This is not retraining: the weights, and so the network's mistakes, stay as they are. "
+        "To learn from corrected labels, export with %s.",
+        option("new_head"),
+    )
+    fitting = fitted.fitting.model_copy(update={"images": fitted.fitting.images + images})
+    fitted = replace(fitted, posterior=posterior, fitting=fitting, ledger=ledger)
+    return write(config.out, _recalibrate(old, fitted, extractor, unseen, guarantees, device))
+
+
+def _recalibrate(
+    old: ClassifierBundle,
+    fitted: FittedClassifier,
+    extractor: FeatureExtractor,
+    sets: Sets,
+    guarantees: Guarantees,
+    device: torch.device,
+) -> CalibratedClassifier:
+    check_named_classes(guarantees, fitted.classes)
+    images, supply = read_for_calibration(sets.data, fitted.classes, extractor)
+    flag: CalibratedFlag
+    if _are_its_own_folds(old, images):
+        log.info("The head was fitted on all of these images, so it is fitted on them again.")
+        network = UnfittedClassifier(
+            fitted.backbone, fitted.classes, fitted.fitting.covariance, weights=None
+        )
+        earlier = old.state.detector.score
+        tuned, flag, _, supply = learn(network, sets, guarantees, extractor, device, earlier)
+    else:
+        unseen = unseen_by(fitted.ledger, old.state.detector, images)
+        tuned = _tune_again(old, fitted, images, unseen, supply, device)
+        rate = guarantees.false_alarm_rate
+        flag = recalibrate_flag(old, unseen, sets.all_foreign, extractor, rate, supply)
+
+    dropout = FittedDropout.of(old)
+    bundle, scored = calibrate_classifier(tuned, flag, dropout, guarantees, supply, device)
+    _check_labels(old, scored)
+    manifest = bundle.manifest.model_copy(update={"quantisation": old.manifest.quantisation})
+    return CalibratedClassifier(replace(bundle, manifest=manifest, origin=old.origin), scored)
+
+
+def _are_its_own_folds(old: ClassifierBundle, images: FeatureSet) -> bool:
+    """Return whether these are the labelled images that a head was cross-fitted on.
+
+    None of them is held out, so they can calibrate only by being folded again.
+    """
+    if old.manifest.calibration.kind != "cross-fitted":
+        return False
+    own = np.isin(images.digests, old.state.ledger.fingerprints(Role.FITTING)).sum()
+    enough = own > _MOST_OF_ITS_IMAGES * old.manifest.fitting.images
+    return bool(enough) and _any_labelled(images.examples, old.manifest.classes)
+
+
+def _tune_again(
+    old: ClassifierBundle,
+    fitted: FittedClassifier,
+    images: FeatureSet,
+    unseen: FeatureSet,
+    supply: Supply,
+    device: torch.device,
+) -> TunedClassifier:
+    earlier = Tempered(old.manifest.sampling, old.manifest.calibration.softmax_temperature)
+    ledger = fitted.ledger
+    drawn = draw_tuning(unseen.examples)
+    learnt = ledger.overlaps(images, Role.TUNING) & ledger.overlaps(images, Role.FITTING)
+    if learnt.sum() >= len(drawn) / 2:
+        # These tuned a new head and then trained it. What they showed still stands.
+        return as_tuned(fitted, earlier, images.rows(learnt), unseen, device)
+
+    # Images that tuned the bundle before can never set thresholds, so they tune it again.
+    tunes = ledger.overlaps(unseen, Role.TUNING)
+    if tunes.sum() < len(drawn) / 2 and _any_labelled(drawn, fitted.classes):
+        tunes |= unseen.among(drawn)
+    tuning = unseen.rows(tunes).without(supply.strays)
+    return tune(fitted, tuning, unseen.rows(~tunes), earlier, device)
+
+
+def _check_labels(old: ClassifierBundle, scored: Scored) -> None:
+    earlier_accuracy = old.manifest.calibration.accuracy
+    labelled = scored.rows(scored.labels != UNLABELLED)
+    if not earlier_accuracy or len(labelled) == 0:
+        return
+    accuracy = np.mean(labelled.logits.argmax(1) == labelled.labels)
+    if accuracy < earlier_accuracy / 3:
+        raise DataError(
+            f"The network is right on {accuracy:.1%} of these images, and was on "
+            f"{earlier_accuracy:.1%} of those before: check their labels."
+        )
+
+
+def _refusing_repeats(
+    chunks: Iterable[FeatureSet], ledger: DataLedger, total: int
+) -> Iterator[FeatureSet]:
+    """Pass on images for a covariance, and at the end object to those that it holds already."""
+    held = ledger.fingerprints(Role.FITTING)
+    repeated = 0
+    for chunk in chunks:
+        repeated += int(np.isin(chunk.digests, held).sum())
+        yield chunk
+    if repeated > total / 2:
+        raise DataError(
+            f"The covariance holds {repeated:,} of these images already, and would count them "
+            "twice: give only the new ones."
+        )
+    if repeated:
+        log.warning(
+            "About %d of these images were in the covariance, and now count twice.", repeated
+        )
+
+
+def _any_labelled(examples: list[Example], classes: Classes) -> bool:
+    return bool(np.any(classes.indices_of(examples) != UNLABELLED))

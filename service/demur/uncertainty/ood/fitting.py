@@ -1,0 +1,167 @@
+"""Fit a `KernelScore`, and score each of its images by a fit that never saw that image's group.
+
+So every familiar image both defines what is familiar and calibrates the test. A fold's fit has a
+tenth fewer images than the served one, which makes its scores a little high and the test cautious.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from demur.uncertainty.ood.blanks import least_contrast, with_blanks
+from demur.uncertainty.ood.embedding import Activations, Embedding
+from demur.uncertainty.ood.kernel import KernelScore, Signals, StoredVectors
+
+# Each answer reads every stored value.
+_MAX_VECTORS = 2048
+_MAX_VALUES = 2**21
+_FOREIGN_SHARE = 0.4
+"""Of the stored vectors, the most that real foreign images and stand-ins take between them."""
+_COPIES_SHARE = 0.2
+"""Of the familiar vectors, the most that altered copies take."""
+_MAX_CLASSES = 64
+_FOLDS = 10
+_RANK = 32
+_NEIGHBOUR_WEIGHT = 0.6
+"""Beside the ridge regression's 1."""
+_ROWS_AT_ONCE = 2048
+
+
+class FamiliarImages(NamedTuple):
+    """B images in random order, of at least two groups."""
+
+    activations: Activations
+    groups: Tensor
+    """[B], any numbers."""
+    classes: Tensor
+    """[B], from 0 up. Without labels they are all 0."""
+    copies: Activations
+    """Of the first images, in their order, after a harmless change."""
+
+
+class FittedScore(NamedTuple):
+    """A score, and each image's by a fit that never saw it."""
+
+    score: KernelScore
+    familiar: Tensor
+    foreign: Tensor
+
+
+def fit_kernel_score(
+    images: FamiliarImages,
+    stand_ins: Activations,
+    foreign: Activations | None,
+    earlier: KernelScore | None,
+    tiny: bool,
+) -> FittedScore:
+    """Fit a score. Time and memory grow only in step with the images, since few are stored.
+
+    Args:
+        images: What is familiar.
+        stand_ins: Generated pictures, in random order.
+        foreign: Any real foreign images, independent and in random order.
+        earlier: A score of the same backbone, whose real foreign images are to be kept.
+        tiny: Whether the network reads images of few pixels.
+    """
+    embedding = Embedding.choose(images.activations, tiny)
+    units = embedding(images.activations)
+    _, group_numbers = torch.unique(images.groups, return_inverse=True)
+    folds = group_numbers % _FOLDS
+    # A small network's classes say nothing of what is foreign.
+    classes = torch.zeros_like(folds) if tiny else images.classes % _MAX_CLASSES
+
+    room = _room(units.shape[1])
+    real = units[:0] if earlier is None else earlier.signals.vectors.foreign
+    if foreign is not None:
+        real = _distinct(embedding(foreign), real)
+    real, generated = _share_room(real, embedding(stand_ins), int(_FOREIGN_SHARE * room))
+    room -= len(real) + len(generated)
+    copies = embedding(images.copies)[: int(_COPIES_SHARE * room)]
+    originals = units[: room - len(copies)]
+    rows = torch.cat([torch.arange(len(originals)), torch.arange(len(copies))])
+    vectors = StoredVectors(
+        familiar=torch.cat([originals, copies]).half(),
+        classes=classes[rows],
+        folds=folds[rows],
+        is_copy=(torch.arange(len(rows)) >= len(originals)).long(),
+        foreign=real,
+        stand_ins=generated,
+    )
+
+    # A small network's few wide directions are the shape itself, and must keep their weight.
+    rank = 0 if tiny else min(_RANK, min(vectors.familiar.shape) // 4)
+    thumbnails = images.activations.thumbnail
+    fitted = _fit(embedding, vectors, rank, least_contrast(thumbnails), units, folds)
+    familiar = with_blanks(fitted.familiar, thumbnails, fitted.score.least_contrast)
+    return fitted._replace(familiar=familiar)
+
+
+def add_foreign(score: KernelScore, foreign: Activations) -> FittedScore:
+    """Fit a score again with more real foreign images, which displace stand-ins if need be."""
+    vectors = score.signals.vectors
+    room = _room(vectors.familiar.shape[1])
+    foreign_room = max(room - len(vectors.familiar), int(_FOREIGN_SHARE * room))
+    real = _distinct(score.embedding(foreign), vectors.foreign)
+    real, generated = _share_room(real, vectors.stand_ins, foreign_room)
+    vectors = replace(vectors, foreign=real, stand_ins=generated)
+
+    originals = vectors.is_copy == 0
+    units = vectors.familiar[originals].float()
+    folds = vectors.folds[originals]
+    return _fit(score.embedding, vectors, score.signals.rank, score.least_contrast, units, folds)
+
+
+def _room(width: int) -> int:
+    return min(_MAX_VECTORS, _MAX_VALUES // width)
+
+
+def _distinct(new: Tensor, known: Tensor) -> Tensor:
+    """Return the new unit vectors that are not known already, and then the known ones."""
+    repeated = (new @ known.float().T > 0.9995).any(1)
+    return torch.cat([new[~repeated].half(), known.half()])
+
+
+def _share_room(real: Tensor, generated: Tensor, room: int) -> tuple[Tensor, Tensor]:
+    """Return those of each that fit. Real images come first, but stand-ins keep a quarter."""
+    real = real[: room - min(len(generated), room // 4)]
+    return real.half(), generated[: room - len(real)].half()
+
+
+def _fit(
+    embedding: Embedding,
+    vectors: StoredVectors,
+    rank: int,
+    least: Tensor,
+    units: Tensor,
+    folds: Tensor,
+) -> FittedScore:
+    """Fit to the stored vectors, and score `units` and the real foreign ones fold by fold."""
+    foreign_folds = torch.arange(len(vectors.foreign)) % _FOLDS
+    familiar = units.new_empty(len(units), 2)
+    foreign = units.new_empty(len(vectors.foreign), 2)
+    for fold in range(_FOLDS):
+        signals = Signals.fit(_without(vectors, vectors.folds == fold, foreign_folds == fold), rank)
+        for rows in torch.split((folds == fold).nonzero()[:, 0], _ROWS_AT_ONCE):
+            familiar[rows] = signals(units[rows])
+        foreign[foreign_folds == fold] = signals(vectors.foreign[foreign_folds == fold].float())
+
+    # Each signal is measured from its median, in steps to its 90th percentile, which a few strays
+    # cannot move.
+    median, high = familiar.quantile(familiar.new_tensor([0.5, 0.9]), dim=0)
+    weights = familiar.new_tensor([_NEIGHBOUR_WEIGHT, 1]) / (high - median).clamp(min=1e-4)
+    score = KernelScore(embedding, Signals.fit(vectors, rank), weights, -median @ weights, least)
+    return FittedScore(score, score.combine(familiar), score.combine(foreign))
+
+
+def _without(vectors: StoredVectors, familiar: Tensor, foreign: Tensor) -> StoredVectors:
+    """Return the vectors that neither mask selects."""
+    return StoredVectors(
+        familiar=vectors.familiar[~familiar],
+        classes=vectors.classes[~familiar],
+        folds=vectors.folds[~familiar],
+        is_copy=vectors.is_copy[~familiar],
+        foreign=vectors.foreign[~foreign],
+        stand_ins=vectors.stand_ins,
+    )
