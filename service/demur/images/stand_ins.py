@@ -33,7 +33,12 @@ def stand_ins(familiar: Sequence[Pixels], tiny: bool) -> Iterator[Pixels]:
             must be shown near misses: marks in the set's own ink, and its own images spoilt.
     """
     if tiny:
-        kinds = (_scribble, _loops, _sticks, _blob, _overlaid) * 2 + (_turned, _scene, _noise)
+        kinds = (_scribble, _loops, _sticks, _blob, _overlaid) * 2 + (
+            _enclosed,
+            _turned,
+            _scene,
+            _noise,
+        )
         return _generate(kinds, _TINY_COUNT, familiar)
     return _generate((_scene, _shapes, _noise, _scene, _leaves, _marble), _PHOTO_COUNT, familiar)
 
@@ -140,6 +145,16 @@ def _sticks(random: Generator, own: Image.Image) -> Image.Image:
     grid = np.argwhere(np.ones((side, side))).astype(float)
     lengths = random.integers(2, 4, random.integers(2, 5))
     return _written(random, own, [random.permutation(grid)[:length] for length in lengths])
+
+
+def _enclosed(random: Generator, own: Image.Image) -> Image.Image:
+    """A closed outline with a few short marks in it."""
+    sides = random.choice([3, 4, 5, 24, 24])
+    angles = np.linspace(0, 2 * np.pi, sides + 1) + random.uniform(0, 2 * np.pi)
+    outline = np.column_stack([np.cos(angles), np.sin(angles)]) * random.uniform(0.85, 1, 2)
+    places = random.uniform(-0.45, 0.45, (random.integers(2, 5), 2))
+    marks = [place + random.normal(0, 0.2, (3, 2)) for place in places]
+    return _written(random, own, [outline, *marks])
 
 
 def _blob(random: Generator, own: Image.Image) -> Image.Image:

@@ -63,11 +63,8 @@ def fit_linear_head(features: Tensor, labels: Tensor, classes: int) -> Tensor:
     return torch.column_stack([slopes, biases])
 
 
-def fit_clusters(features: Tensor) -> Tensor:
-    """Run k-means, and return a linear layer whose largest output marks the nearest centre.
-
-    The first rows of `features` are the starting centres. The layer has its bias last.
-    """
+def cluster(features: Tensor) -> Tensor:
+    """Return each row's cluster by k-means. The first rows are the starting centres."""
     most_supported = len(features) // _MIN_IMAGES_PER_CLUSTER
     clusters = max(2, min(_MAX_CLUSTERS, most_supported))
     centres = features[:clusters]
@@ -75,6 +72,4 @@ def fit_clusters(features: Tensor) -> Tensor:
         nearest = torch.cdist(features, centres).argmin(1)
         rows = nearest[:, None].expand_as(features)
         centres = centres.scatter_reduce(0, rows, features, "mean", include_self=False)
-    # The centre c that is nearest to x has the largest c·x − |c|² / 2.
-    biases = -centres.square().sum(1) / 2
-    return torch.column_stack([centres, biases])
+    return torch.cdist(features, centres).argmin(1)

@@ -21,6 +21,7 @@ from demur.uncertainty.decision import Floats, Mask
 from demur.uncertainty.ood.detector import OODScore
 from demur.uncertainty.ood.fitting import FamiliarImages, add_foreign, fit_kernel_score
 from demur.uncertainty.ood.kernel import KernelScore
+from demur.uncertainty.optimisation import cluster
 
 _ALTERED_IMAGES = 300
 _TEMPLATES = 100
@@ -164,8 +165,11 @@ def _groups(images: FeatureSet) -> Tensor:
 
 
 def _classes(images: FeatureSet) -> Tensor:
+    """Return the labels as numbers. Without labels, clusters of the features stand in."""
     labels = [example.label or "" for example in images.examples]
-    _, classes = np.unique(labels, return_inverse=True)
+    names, classes = np.unique(labels, return_inverse=True)
+    if len(names) == 1:
+        return cluster(images.output.features)
     return torch.from_numpy(classes)
 
 

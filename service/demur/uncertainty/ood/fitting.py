@@ -36,7 +36,7 @@ class FamiliarImages(NamedTuple):
     groups: Tensor
     """[B], any numbers."""
     classes: Tensor
-    """[B], from 0 up. Without labels they are all 0."""
+    """[B], from 0 up."""
     copies: Activations
     """Of the first images, in their order, after a harmless change."""
 
