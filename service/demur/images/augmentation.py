@@ -3,6 +3,7 @@
 import io
 from random import Random
 
+import numpy as np
 from PIL import Image
 
 
@@ -38,12 +39,9 @@ def augment(picture: Image.Image, side: int, random: Random) -> Image.Image:
 
 def adjust_levels(picture: Image.Image, gain: float = 1, black: float = 0) -> Image.Image:
     """Return a copy in which each level is multiplied by `gain` and raised by `black`."""
-
-    def new_level(level: int) -> int:
-        unclipped = round(level * gain + black)
-        return min(255, max(0, unclipped))
-
-    return picture.point(new_level)
+    levels = (np.arange(256) * gain + black).round().clip(0, 255)
+    table = levels.astype(np.uint8).tolist()
+    return picture.point(table * len(picture.getbands()))
 
 
 def as_jpeg(picture: Image.Image, quality: int) -> Image.Image:

@@ -1,5 +1,7 @@
 """Fill in the templates. A page is one HTML file, with no scripts and no outside requests."""
 
+from functools import cache
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from demur.bundle.classification import ClassifierManifest
@@ -60,6 +62,12 @@ def classifier_page(
 
 
 def _render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def _environment() -> Environment:
+    """Return the one environment, which keeps each template once it is compiled."""
     environment = Environment(
         loader=PackageLoader("demur.evaluation.report"),
         autoescape=True,
@@ -68,4 +76,4 @@ def _render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters["percent"] = percent
-    return environment.get_template(template).render(values)
+    return environment
