@@ -11,6 +11,7 @@ from demur.uncertainty.ood.detector import OODDetector, OODScore
 from demur.uncertainty.ood.embedding import Embedding
 from demur.uncertainty.ood.gaussians import ClassGaussians, GaussianScore
 from demur.uncertainty.ood.kernel import KernelScore, Signals, StoredVectors
+from demur.uncertainty.ood.subspace import Subspace
 from demur.uncertainty.variances import NOISE_LEVELS, ADFCorrection
 
 KRONECKER = Schema(
@@ -38,13 +39,21 @@ _KERNEL_SCORE = Schema(
             foreign=Stored("foreign", "foreign embedding"),
             stand_ins=Stored("stand_ins", "stand_ins embedding"),
         ),
-        directions=Stored("directions", "embedding directions"),
+        subspace=Schema(
+            Subspace,
+            basis=Stored("basis", "embedding subspace"),
+            whitening=Stored("whitening", "subspace subspace"),
+            whitened_mean=Stored("whitened_mean", "subspace"),
+            residual_precision=Stored("residual_precision", ""),
+        ),
+        directions=Stored("directions", "coordinates directions"),
         reach=Stored("reach", "familiar"),
         sharpness=Stored("sharpness", ""),
         coefficients=Stored("coefficients", "vectors clusters"),
     ),
-    weights=Stored("weights", "two"),
-    offset=Stored("offset", ""),
+    weights=Stored("weights", "three"),
+    offsets=Stored("offsets", "three"),
+    floors=Stored("floors", "three"),
     least_contrast=Stored("least_contrast", ""),
 )
 _GAUSSIAN_SCORE = Schema(
@@ -111,7 +120,7 @@ def reader_for(manifest: Manifest, arrays: Arrays) -> ArrayReader:
     taps = 1 + len(layout.tap_widths)  # The thumbnail is the first.
     lengths = {
         "one": 1,
-        "two": 2,
+        "three": 3,
         "outputs": len(manifest.labels),
         "features": layout.feature_width,
         "inputs": layout.feature_width + 1,

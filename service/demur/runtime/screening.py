@@ -167,7 +167,8 @@ def _stray(images: FeatureSet, firsts: NDArray[np.intp]) -> NDArray[np.bool_]:
     rows = np.unique(firsts[~dead])
     rows = rows[np.argsort(images.digests[rows])]
     taps = torch.split(images.output.taps[rows], list(images.output.tap_widths), 1)
-    odd = outlying(thumbnails[rows].flatten(1), taps, classes[rows]).numpy()
+    sizes = torch.from_numpy(np.bincount(firsts)[rows])
+    odd = outlying(thumbnails[rows].flatten(1), taps, classes[rows], sizes).numpy()
     return np.asarray(dead | np.isin(firsts, rows[odd]))
 
 

@@ -147,7 +147,7 @@ class Fusion:
         """
         distinct = {opinion.classifier.manifest.version: opinion for opinion in opinions}
         threshold = self._first.manifest.thresholds.familiarity
-        tests = []
+        tests: list[tuple[float, float]] = []
         for opinion in distinct.values():
             # Each model's own threshold is put where the first model's is.
             own_threshold = opinion.classifier.manifest.thresholds.familiarity

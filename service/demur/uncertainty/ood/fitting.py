@@ -4,6 +4,7 @@ So every familiar image both defines what is familiar and calibrates the test. A
 tenth fewer images than the served one, which makes its scores a little high and the test cautious.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from demur.uncertainty.ood.blanks import least_contrast, with_blanks
 from demur.uncertainty.ood.embedding import Activations, Embedding
-from demur.uncertainty.ood.kernel import KernelScore, Signals, StoredVectors
+from demur.uncertainty.ood.kernel import KernelScore, Ranks, Signals, StoredVectors
 
 # Each answer reads every stored value.
 _MAX_VECTORS = 2048
@@ -23,9 +24,15 @@ _COPIES_SHARE = 0.2
 """Of the familiar vectors, the most that altered copies take."""
 _MAX_CLASSES = 64
 _FOLDS = 10
-_RANK = 32
-_NEIGHBOUR_WEIGHT = 0.6
-"""Beside the ridge regression's 1."""
+_SUBSPACE_RANK = 160
+_TURNED_DOWN = 32
+
+# For the neighbour distance, the ridge regression and the Mahalanobis distance. Each is measured
+# from its median in steps to its 90th percentile, which a few strays cannot move. The last has a
+# heavy tail, so it counts only far out.
+_WEIGHTS = (0.6, 1.0, 4.0)
+_ZERO_AT = (0.0, 0.0, 2.25)
+_FLOORS = (-math.inf, -math.inf, 0.0)
 _ROWS_AT_ONCE = 2048
 
 
@@ -90,10 +97,13 @@ def fit_kernel_score(
         stand_ins=generated,
     )
 
-    # A small network's few wide directions are the shape itself, and must keep their weight.
-    rank = 0 if tiny else min(_RANK, min(vectors.familiar.shape) // 4)
+    if tiny:
+        # A small network's few wide directions are the shape itself, and must keep their weight.
+        ranks = Ranks(subspace=min(_SUBSPACE_RANK, vectors.familiar.shape[1]), turned_down=0)
+    else:
+        ranks = Ranks(subspace=0, turned_down=min(_TURNED_DOWN, min(vectors.familiar.shape) // 4))
     thumbnails = images.activations.thumbnail
-    fitted = _fit(embedding, vectors, rank, least_contrast(thumbnails), units, folds)
+    fitted = _fit(embedding, vectors, ranks, least_contrast(thumbnails), units, folds)
     familiar = with_blanks(fitted.familiar, thumbnails, fitted.score.least_contrast)
     return fitted._replace(familiar=familiar)
 
@@ -110,7 +120,7 @@ def add_foreign(score: KernelScore, foreign: Activations) -> FittedScore:
     originals = vectors.is_copy == 0
     units = vectors.familiar[originals].float()
     folds = vectors.folds[originals]
-    return _fit(score.embedding, vectors, score.signals.rank, score.least_contrast, units, folds)
+    return _fit(score.embedding, vectors, score.signals.ranks, score.least_contrast, units, folds)
 
 
 def _room(width: int) -> int:
@@ -132,26 +142,28 @@ def _share_room(real: Tensor, generated: Tensor, room: int) -> tuple[Tensor, Ten
 def _fit(
     embedding: Embedding,
     vectors: StoredVectors,
-    rank: int,
+    ranks: Ranks,
     least: Tensor,
     units: Tensor,
     folds: Tensor,
 ) -> FittedScore:
     """Fit to the stored vectors, and score `units` and the real foreign ones fold by fold."""
     foreign_folds = torch.arange(len(vectors.foreign)) % _FOLDS
-    familiar = units.new_empty(len(units), 2)
-    foreign = units.new_empty(len(vectors.foreign), 2)
+    familiar = units.new_empty(len(units), 3)
+    foreign = units.new_empty(len(vectors.foreign), 3)
     for fold in range(_FOLDS):
-        signals = Signals.fit(_without(vectors, vectors.folds == fold, foreign_folds == fold), rank)
+        others = _without(vectors, vectors.folds == fold, foreign_folds == fold)
+        signals = Signals.fit(others, ranks)
         for rows in torch.split((folds == fold).nonzero()[:, 0], _ROWS_AT_ONCE):
             familiar[rows] = signals(units[rows])
         foreign[foreign_folds == fold] = signals(vectors.foreign[foreign_folds == fold].float())
 
-    # Each signal is measured from its median, in steps to its 90th percentile, which a few strays
-    # cannot move.
-    median, high = familiar.quantile(familiar.new_tensor([0.5, 0.9]), dim=0)
-    weights = familiar.new_tensor([_NEIGHBOUR_WEIGHT, 1]) / (high - median).clamp(min=1e-4)
-    score = KernelScore(embedding, Signals.fit(vectors, rank), weights, -median @ weights, least)
+    median, high = familiar.quantile(torch.tensor([0.5, 0.9]), dim=0)
+    steps = (high - median).clamp(min=1e-4)
+    weights = torch.tensor(_WEIGHTS) / steps
+    offsets = -weights * (median + torch.tensor(_ZERO_AT) * steps)
+    signals = Signals.fit(vectors, ranks)
+    score = KernelScore(embedding, signals, weights, offsets, torch.tensor(_FLOORS), least)
     return FittedScore(score, score.combine(familiar), score.combine(foreign))
 
 

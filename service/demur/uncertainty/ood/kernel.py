@@ -8,12 +8,13 @@ class differ most. One product gives them all, and they give two signals:
   and 0 for other classes and for foreign images. It finds what lies between the classes or is like
   something foreign, and it too falls to 0 far from everything.
 
-There are F familiar and G foreign vectors, each of W values, and C classes.
+For tiny images, `subspace` adds a third. There are F familiar and G foreign vectors, each of
+W values, and C classes.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -21,13 +22,21 @@ from torch.nn.functional import one_hot
 
 from demur.uncertainty.ood.blanks import with_blanks
 from demur.uncertainty.ood.embedding import Activations, Embedding
+from demur.uncertainty.ood.subspace import Subspace, leading_directions
 
 _NEIGHBOURS = 5
 _REACH_POWER = 0.25
 """A stored image in a sparse place vouches for a wider one."""
 _SHARPNESS = 2.0
 """The kernel falls by this exponent over the mean distance between two familiar images."""
-_RIDGE = 1.0
+_RIDGE = 0.5
+
+
+class Ranks(NamedTuple):
+    """The sizes of the two linear maps. At 0, a map changes nothing."""
+
+    subspace: int
+    turned_down: int
 
 
 @dataclass(frozen=True)
@@ -48,19 +57,22 @@ class StoredVectors:
 
 @dataclass(frozen=True)
 class Signals:
-    """The neighbour distance and the ridge regression."""
+    """The neighbour distance, the ridge regression and the Mahalanobis distance."""
 
     vectors: StoredVectors
-    directions: Tensor  # [W, R]: A
+    subspace: Subspace
+    directions: Tensor  # [the subspace's coordinates, R]: A
     reach: Tensor  # [F]: what a distance to each familiar vector is divided by
     sharpness: Tensor  # []
     coefficients: Tensor  # [F + G, C]
 
     @classmethod
-    def fit(cls, vectors: StoredVectors, rank: int) -> Self:
-        """Learn the signals, with R = `rank` directions turned down."""
+    def fit(cls, vectors: StoredVectors, ranks: Ranks) -> Self:
+        """Learn the signals."""
         count = len(vectors.familiar)
-        stored = vectors.joined()
+        subspace = Subspace.fit(vectors.joined(), count, ranks.subspace)
+        stored = subspace.unit_coordinates(vectors.joined())
+        rank = ranks.turned_down
         members = one_hot(vectors.classes).float()
         directions = _directions_within_classes(stored[:count], members, rank)
         distances = _distances(stored @ _projection(stored, directions), rank)
@@ -77,33 +89,37 @@ class Signals:
         targets = members.new_zeros(len(stored), members.shape[1])
         targets[:count] = members
         coefficients = torch.cholesky_solve(targets, torch.linalg.cholesky(kernel))
-        return cls(vectors, directions, reach, sharpness, coefficients)
+        return cls(vectors, subspace, directions, reach, sharpness, coefficients)
 
     @property
-    def rank(self) -> int:
-        """How many directions are turned down."""
-        return self.directions.shape[1]
+    def ranks(self) -> Ranks:
+        """Those that this was fitted with."""
+        return Ranks(self.subspace.rank, self.directions.shape[1])
 
     def __call__(self, units: Tensor) -> Tensor:
-        """Return both signals, [B, 2], of unit vectors [B, W]. Larger is stranger."""
-        distances = _distances(units @ self._projection, self.rank)
+        """Return the three signals, [B, 3], of unit vectors [B, W]. Larger is stranger."""
+        coordinates = self.subspace.coordinates(units)
+        distances = _distances(coordinates @ self._projection, self.directions.shape[1])
         neighbours = _to_nearest(distances[:, : len(self.reach)] / self.reach)
-        class_values = (distances * -self.sharpness).exp() @ self.coefficients
-        return torch.stack([neighbours, -class_values.amax(1)], 1)
+        class_values = distances.mul_(-self.sharpness).exp_() @ self.coefficients
+        mahalanobis = self.subspace.log_distance(coordinates)
+        return torch.stack([neighbours, -class_values.amax(1), mahalanobis], 1)
 
     @cached_property
     def _projection(self) -> Tensor:
-        return _projection(self.vectors.joined(), self.directions)
+        stored = self.subspace.unit_coordinates(self.vectors.joined())
+        return _projection(stored, self.directions)
 
 
 @dataclass(frozen=True)
 class KernelScore:
-    """The weighted sum of the two signals. Familiar images have their median near 0."""
+    """The weighted sum of the signals. Familiar images have their median near 0."""
 
     embedding: Embedding
     signals: Signals
-    weights: Tensor  # [2]
-    offset: Tensor  # []
+    weights: Tensor  # [3]
+    offsets: Tensor  # [3]
+    floors: Tensor  # [3]: the least that each weighted signal adds
     least_contrast: Tensor  # []
 
     def __call__(self, images: Activations) -> Tensor:
@@ -112,8 +128,8 @@ class KernelScore:
         return with_blanks(scores, images.thumbnail, self.least_contrast)
 
     def combine(self, signals: Tensor) -> Tensor:
-        """Return the sum of signals [B, 2]."""
-        return signals @ self.weights + self.offset
+        """Return the sum of signals [B, 3]."""
+        return torch.addcmul(self.offsets, signals, self.weights).maximum(self.floors).sum(1)
 
 
 def _directions_within_classes(units: Tensor, members: Tensor, rank: int) -> Tensor:
@@ -122,9 +138,7 @@ def _directions_within_classes(units: Tensor, members: Tensor, rank: int) -> Ten
         return units.new_zeros(units.shape[1], 0)
     class_means = members.T @ units / members.sum(0).clamp(min=1)[:, None]
     residuals = units - members @ class_means
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        _, spreads, directions = torch.svd_lowrank(residuals, rank)
+    spreads, directions = leading_directions(residuals, rank)
     spreads = spreads + 1e-3  # Or rounding would be magnified where all images are the same.
     return directions * (1 - (spreads[-1] / spreads) ** 2).sqrt()
 
@@ -139,6 +153,8 @@ def _projection(stored: Tensor, directions: Tensor) -> Tensor:
 
 def _distances(products: Tensor, rank: int) -> Tensor:
     """Return 1 − cosine to each stored vector, from unit vectors' products with `_projection`."""
+    if rank == 0:
+        return 1 - products
     squared_lengths = 1 - products[:, :rank].square().sum(1, keepdim=True)
     return 1 - products[:, rank:] * squared_lengths.clamp(min=1e-6).rsqrt()
 

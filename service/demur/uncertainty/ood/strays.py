@@ -44,20 +44,23 @@ def dead_frames(thumbnails: Tensor, classes: Tensor) -> Tensor:
     return blank & (_class_medians(blank.float(), classes) == 0)
 
 
-def outlying(thumbnails: Tensor, taps: Sequence[Tensor], classes: Tensor) -> Tensor:
+def outlying(thumbnails: Tensor, taps: Sequence[Tensor], classes: Tensor, sizes: Tensor) -> Tensor:
     """Return which of some independent images lie too far from the others to be of their kind.
 
     Args:
         thumbnails: [B, cells], in random order.
         taps: The pooled activations [B, width] at each depth of the network.
         classes: [B], any numbers. A class that is unusual as a whole is not stray for that.
+        sizes: [B], how many near-duplicates each image speaks for.
     """
     if len(classes) < _FEWEST_IMAGES:
         return torch.zeros_like(classes, dtype=torch.bool)
     scores = _stray_scores(thumbnails, taps, classes)
     ordered, rows = scores.sort(descending=True)
     stray = torch.zeros_like(classes, dtype=torch.bool)
-    stray[rows[: _count_of_strays(ordered)]] = True
+    # A clump of alike strays is one row here, and yet is as much evidence as so many apart.
+    weights = (sizes / sizes.float().mean()).clamp(min=1)
+    stray[rows[: _count_of_strays(ordered, weights[rows])]] = True
     return stray
 
 
@@ -126,15 +129,16 @@ def _in_tail_units(scores: Tensor) -> Tensor:
     return (scores - median) / (scores.quantile(0.9) - median).clamp(min=1e-3)
 
 
-def _count_of_strays(ordered: Tensor) -> int:
+def _count_of_strays(ordered: Tensor, weights: Tensor) -> int:
     """Return how many of the highest scores, which come first, are too many to be ordinary."""
-    found = torch.arange(1, len(ordered) + 1, device=ordered.device)
+    counts = torch.arange(1, len(ordered) + 1, device=ordered.device)
     expected = 0.1 * len(ordered) * (-_TAIL_DECAY * (ordered - 1)).exp()
     # Half an image more is allowed for, or a clean set's oddest would often be taken for a stray.
-    false_share = (expected + 0.5) / found
+    false_share = (expected + 0.5) / weights.cumsum(0)
 
     def discoveries(fence: float, rate: float) -> int:
-        return int((found * ((false_share <= rate) & (ordered >= fence))).max())
+        passing = counts[(false_share <= rate) & (ordered >= fence)]
+        return int(passing.max()) if len(passing) > 0 else 0
 
     certain = max(discoveries(*_CERTAIN), int((ordered >= _FURTHEST_FENCE).sum()))
     # Where some strays are plain to see, about as many more lie among the oddest ordinary images.
