@@ -60,6 +60,14 @@ def mlp_bundle(mlp_onnx, mnist, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def cross_fitted_bundle(mlp_onnx, mnist, tmp_path_factory):
+    """With a new head, of the first 400 images that `mlp` never saw."""
+    path = tmp_path_factory.mktemp("bundles") / "cross-fitted"
+    demur.export_bundle(mlp_onnx, mnist[1000:1400], path, new_head=True)
+    return path
+
+
+@pytest.fixture(scope="session")
 def server():
     with Server() as running:
         yield running

@@ -11,6 +11,7 @@ import demur
 from demur.cli import main
 from demur.errors import DataError
 from examples.mnist import tensors
+from tests.flags import exposures
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -53,6 +54,18 @@ def test_images_that_the_bundle_used_support_no_bound(mlp_bundle, mnist):
     assert (found.images, found.error_bound) == (1000, None)
     assert "Left out 1,000" in found.notes[0]
     assert "1,000 of these images calibrated" in found.notes[1]
+
+
+def test_other_exposures_of_the_fitted_images_are_left_out_unless_groups_differ(mlp_bundle, mnist):
+    copies = exposures(mnist[:200], [0.8])
+    with pytest.raises(DataError, match="was fitted on near-duplicates of these images"):
+        demur.evaluate_bundle(mlp_bundle, copies)
+    mixed = copies + mnist[2000:2200]
+    found = demur.evaluate_bundle(mlp_bundle, mixed)
+    assert 160 <= found.images <= 200
+    assert f"Left out {400 - found.images} near-duplicates" in found.notes[0]
+    apart = [replace(example, group=example.name) for example in mixed]
+    assert demur.evaluate_bundle(mlp_bundle, apart).images == 400
 
 
 def test_reports_are_self_contained_and_labels_stay_text(mlp_onnx, mnist, fashion, tmp_path):

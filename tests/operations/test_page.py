@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from demur.bundle.locations import artifacts_folder
 from demur.bundle.store import read_bundle, write_bundle
+from tests.files import encoded
 from tests.operations.programs import run
 from tests.serving import Server
 
@@ -77,6 +78,26 @@ def test_uploads_get_their_answers_in_order(page, server):
     assert '"decision":"7"' in run("sh", "-c", curl, cwd=SAMPLES)
     page.click("#report")
     expect(page.locator("h1")).to_contain_text("digits")
+
+
+def test_a_picture_that_barely_passes_is_called_unusual(page, server, digits, mnist):
+    images = [example.source for example in mnist[2000:2300]]
+    answers = zip(images, digits.predict_many(images), strict=True)
+    accepted = [
+        (answer["familiarity"], image) for image, answer in answers if not answer["outlier"]
+    ]
+    unusual = next(image for familiarity, image in accepted if familiarity < 0.09)
+    ordinary = next(image for familiarity, image in accepted if familiarity > 0.11)
+    page.goto(server.url)
+    expect(page.locator("#model")).to_have_value("digits")
+    files = [
+        {"name": "digit.png", "mimeType": "image/png", "buffer": encoded(image)}
+        for image in (unusual, ordinary)
+    ]
+    page.set_input_files("#files", files)
+    expect(page.locator("article .why")).to_contain_text(
+        ["The picture is unusual, though not enough", "Nothing in the picture looks strange"]
+    )
 
 
 @pytest.mark.parametrize(("size", "corner"), [(1, 0), (0.4, 0.55)], ids=["large", "small"])

@@ -128,7 +128,9 @@ def evaluate(bundle: RegressionBundle, inputs: Inputs) -> Outcome:
     manifest = bundle.manifest
     method = Regressor(bundle, inputs.device).calibrated
 
-    familiar, fitted_notes = samples.drop_fitted(bundle, _measure(method, inputs.familiar))
+    measured, features = _measure(method, inputs.familiar)
+    new, fitted_notes = samples.not_fitted(bundle, features, inputs.familiar)
+    familiar = measured.rows(new)
     unseen, reused_notes = samples.drop_calibrating(bundle, familiar)
     sample = samples.fair_sample(unseen, inputs.reviewed)
     vouched, blank_notes = samples.vouched_for(np.asarray(sample.sums.places.any(1)))
@@ -174,8 +176,8 @@ def _flagged_share(method: IntervalMethod, examples: list[Example]) -> float:
     return float(np.concatenate(flags).mean())
 
 
-def _measure(method: IntervalMethod, examples: list[Example]) -> _Measured:
-    """Answer for the familiar images, and group their near-duplicates."""
+def _measure(method: IntervalMethod, examples: list[Example]) -> tuple[_Measured, FeatureSet]:
+    """Return the answers for the familiar images and their features, with groups found."""
     features = []
     unfamiliar = []
     sums = []
@@ -187,7 +189,8 @@ def _measure(method: IntervalMethod, examples: list[Example]) -> _Measured:
 
     grouped = group_near_duplicates(FeatureSet.joined(features), method.manifest.input)
     columns = [np.array(column) for column in zip(*sums, strict=True)]
-    return _Measured(grouped.examples, grouped.digests, np.concatenate(unfamiliar), _Sums(*columns))
+    flags = np.concatenate(unfamiliar)
+    return _Measured(grouped.examples, grouped.digests, flags, _Sums(*columns)), grouped
 
 
 def _sums(scores: IntervalScores, row: np.intp, example: Example) -> _Sums:

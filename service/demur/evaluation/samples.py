@@ -1,31 +1,64 @@
 """Which of a set's images may be measured, and which of those may support a bound or a verdict."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from demur.bundle.contents import AnyBundle
+from demur.datasets.example import Example
 from demur.datasets.ledger import AnyImages, Images, Role, one_per_group
 from demur.errors import DataError
+from demur.runtime.features import FeatureSet
+from demur.runtime.screening import repeats_of_fitted
+from demur.system.spelling import option
 from demur.uncertainty.decision import Mask
 
 
-def drop_fitted(bundle: AnyBundle, images: AnyImages) -> tuple[AnyImages, list[str]]:
-    """Return the images that the bundle was not fitted on, and a note if there were others.
+def not_fitted(
+    bundle: AnyBundle, images: FeatureSet, listed: Sequence[Example]
+) -> tuple[Mask, list[str]]:
+    """Return which images the bundle was not fitted on in any copy, and notes on the others.
+
+    Args:
+        bundle: The bundle to be measured.
+        images: A set, whose near-duplicates have been given groups.
+        listed: The set as the user gave it.
 
     Raises:
-        DataError: None are left.
+        DataError: There are none.
     """
-    fitted = bundle.state.ledger.overlaps(images, Role.FITTING)
-    if fitted.all():
+    new = ~bundle.state.ledger.overlaps(images, Role.FITTING)
+    if not new.any():
         raise DataError(
             f"The bundle {bundle.name} was fitted on these images, or on their groups, so they "
             "would flatter it: evaluate on others."
         )
-    if not fitted.any():
-        return images, []
-    note = f"Left out {fitted.sum():,} images that the bundle was fitted on."
-    return images.rows(~fitted), [note]
+    notes = []
+    if not new.all():
+        notes.append(f"Left out {np.sum(~new):,} images that the bundle was fitted on.")
+    if all(example.group for example in listed):  # The user's own groups are believed.
+        return new, notes
+
+    repeats = np.zeros_like(new)
+    repeats[new] = repeats_of_fitted(bundle.state.detector, images.rows(new))
+    if not repeats.any():
+        return new, notes
+    new &= ~repeats
+    advice = (
+        f"If they only look alike, say which belong together with {option('group_by')} or a "
+        "`group` column."
+    )
+    if not new.any():
+        raise DataError(
+            f"The bundle {bundle.name} was fitted on near-duplicates of these images, so they "
+            f"would flatter it: evaluate on others. {advice}"
+        )
+    first = images.examples[int(repeats.argmax())].name
+    notes.append(
+        f"Left out {repeats.sum():,} near-duplicates of images that the bundle was fitted on, "
+        f"such as {first}. {advice}"
+    )
+    return new, notes
 
 
 def drop_calibrating(bundle: AnyBundle, images: AnyImages) -> tuple[AnyImages, list[str]]:

@@ -16,15 +16,14 @@ from demur.runtime.devices import CPU, to_device
 from demur.runtime.features import FeatureSet
 from demur.system.spelling import option
 from demur.uncertainty.ood.detector import OODDetector
+from demur.uncertainty.ood.kernel import KernelScore
 from demur.uncertainty.ood.near_duplicates import near_duplicate_groups
+from demur.uncertainty.ood.repeats import distance_ratios, repeated
 from demur.uncertainty.ood.strays import dead_frames, outlying
 
 IMAGES_AT_ONCE = 20_000
 """Comparing every pair costs the square of this, so a longer set is taken in parts."""
 _STRAYS_NAMED = 100
-_TOO_FAMILIAR = 0.99
-"""Only one new image in a hundred has a higher familiarity."""
-_SUSPICIOUS_SHARE = 0.25
 _MAX_CONFLICTING_SHARE = 0.02
 
 log = logging.getLogger("demur")
@@ -82,17 +81,12 @@ def repeats(
 
 @torch.inference_mode()
 def repeats_of_fitted(detector: OODDetector, images: FeatureSet) -> NDArray[np.bool_]:
-    """Return which images seem to be other exposures or copies of those that fitted a detector.
-
-    A bundle holds no images to compare with. But such an image looks more familiar than a new one
-    ever does, so if very many do, then all that look more familiar than usual are suspect.
-    """
-    detector = to_device(detector, CPU)
-    tests = [detector.test(chunk.output) for chunk in images.chunks()]
-    familiarity = np.concatenate([test.familiarity for test in tests])
-    if np.mean(familiarity > _TOO_FAMILIAR) <= _SUSPICIOUS_SHARE:
+    """Return which images seem to be other exposures or copies of those that fitted a detector."""
+    score = to_device(detector.score, CPU)
+    if not isinstance(score, KernelScore):  # A released bundle's keeps nothing of any one image.
         return np.zeros(len(images), bool)
-    return familiarity > 0.5
+    ratios = torch.cat([distance_ratios(score, chunk.output) for chunk in images.chunks()])
+    return repeated(score, ratios).numpy()
 
 
 def log_strays(strays: Sequence[Example]) -> None:
@@ -178,8 +172,9 @@ def _log_groups(before: Sequence[Example], after: Sequence[Example]) -> None:
     if sizes:
         log.info(
             "%d of %d images are near-duplicates, in %d groups that each count once. If that is "
-            "wrong, give the groups with --group-by or a `group` column.",
+            "wrong, give the groups with %s or a `group` column.",
             sizes.total(),
             len(after),
             len(sizes),
+            option("group_by"),
         )

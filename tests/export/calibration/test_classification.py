@@ -67,9 +67,9 @@ def test_the_false_alarm_rate(calibrate, served):
 
 def test_a_refusal_names_a_number_of_images_that_is_enough(calibrate, mnist):
     with pytest.raises(DataError, match="takes 999 independent images") as caught:
-        calibrate(false_alarm_rate=0.001)
+        calibrate(mnist[1000:1700], false_alarm_rate=0.001)
     needed = int(re.search(r"about ([\d,]+)", str(caught.value))[1].replace(",", ""))
-    assert needed < 1500
+    assert needed < 1050
     assert (
         calibrate(mnist[1000 : 1000 + needed], false_alarm_rate=0.001).thresholds.familiarity
         == 0.001
@@ -96,10 +96,10 @@ def test_what_cannot_be_shown_is_refused(calibrate, tmp_path, targets, cause):
 
 def test_the_default_falls_back_and_says_so(calibrate, mnist, caplog):
     manifest = calibrate(mnist[2000:2070])
-    assert manifest.thresholds.familiarity == 1 / 50
-    assert "takes 99 independent images" in caplog.text
+    assert manifest.thresholds.familiarity == 2 / 71
+    assert "takes 399 independent images" in caplog.text
     assert (
-        "2.00% of familiar images are called unfamiliar (there were too few"
+        "2.82% of familiar images are called unfamiliar (there were too few"
         in promises(manifest)[0]
     )
 

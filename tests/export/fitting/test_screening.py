@@ -4,38 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import demur
-from demur.datasets.example import Example
 from demur.errors import DataError
-from demur.images.augmentation import adjust_levels, as_jpeg
-
-
-def dead_frames(count, seed=0):
-    frames = np.random.default_rng(seed).integers(0, 5, (count, 28, 28), np.uint8)
-    return [Example(f"dead-{n}.png", frame, str(n % 10)) for n, frame in enumerate(frames)]
-
-
-def labelled(examples, label):
-    return [replace(example, label=label) for example in examples]
-
-
-def exposures(examples, gains):
-    return [
-        replace(
-            example,
-            name=f"{example.name} at {gain}",
-            source=np.asarray(as_jpeg(adjust_levels(Image.fromarray(example.source), gain), 90)),
-        )
-        for example in examples
-        for gain in gains
-    ]
-
-
-def unfamiliar(bundle, examples):
-    answers = demur.load(bundle).predict_many(example.source for example in examples)
-    return np.mean(["unfamiliar" in answer["reasons"] for answer in answers])
+from demur.export.backbone.feature_graph import FeatureGraph
+from demur.runtime.devices import CPU
+from demur.runtime.screening import screen
+from tests.flags import dead_frames, exposures, labelled, unfamiliar
 
 
 @pytest.fixture
@@ -77,20 +52,36 @@ def test_a_class_of_blank_images_is_familiar(export, mnist):
     assert sum(answer["decision"] == "empty" for answer in answers) >= 18
 
 
-@pytest.mark.parametrize("label", [None, "(foreign)"])
-def test_junk_rows_never_widen_what_is_familiar(label, export, mlp_bundle, mnist, fashion):
-    junk = labelled(fashion[:200], label)
+def test_blank_rows_never_widen_what_is_familiar(export, mlp_bundle, mnist, fashion):
+    junk = labelled(fashion[:200], None)
     bundle, manifest = export(mnist[:1000] + junk[:100], mnist[1000:2000] + junk[100:])
     assert unfamiliar(bundle, fashion[200:]) == unfamiliar(mlp_bundle, fashion[200:])
     assert manifest.labels == list("0123456789")
-    assert (manifest.calibration.error_bound is None) == (label is None)
+    assert manifest.calibration.error_bound is None
 
 
-@pytest.mark.parametrize("label", [None, "(foreign)"])
-def test_junk_rows_are_not_calibrated_on(label, mlp_bundle, mnist, fashion, tmp_path):
-    data = mnist[1000:2000] + labelled(fashion[:200], label)
+def test_foreign_rows_narrow_what_is_familiar(export, mlp_bundle, mnist, fashion):
+    junk = labelled(fashion[:200], "(foreign)")
+    bundle, manifest = export(mnist[:1000] + junk[:100], mnist[1000:2000] + junk[100:])
+    assert unfamiliar(bundle, fashion[200:]) >= unfamiliar(mlp_bundle, fashion[200:])
+    assert manifest.flag.foreign.images == 200
+    assert manifest.labels == list("0123456789")
+    assert manifest.calibration.error_bound is not None
+
+
+def test_blank_rows_are_not_calibrated_on(mlp_bundle, mnist, fashion, tmp_path):
+    data = mnist[1000:2000] + labelled(fashion[:200], None)
     demur.calibrate_bundle(mlp_bundle, data, tmp_path / "new")
     assert unfamiliar(tmp_path / "new", fashion[200:]) == unfamiliar(mlp_bundle, fashion[200:])
+
+
+def test_foreign_rows_teach_the_flag_and_are_not_calibrated_on(
+    mlp_bundle, mnist, fashion, tmp_path
+):
+    data = mnist[1000:2000] + labelled(fashion[:200], "(foreign)")
+    flag = demur.calibrate_bundle(mlp_bundle, data, tmp_path / "new").manifest.flag
+    assert (flag.images, flag.foreign.images) == (1000, 200)
+    assert unfamiliar(tmp_path / "new", fashion[200:]) >= unfamiliar(mlp_bundle, fashion[200:])
 
 
 def test_exposures_of_one_thing_count_once(export, mnist, caplog):
@@ -117,6 +108,51 @@ def test_calibration_images_that_repeat_the_fitted_ones_are_refused_unless_group
 
 def test_a_new_heads_tuning_groups_count_as_fitted(export, mnist):
     grouped = [replace(e, group=f"writer {row % 100}") for row, e in enumerate(mnist[1000:3000])]
-    bundle, manifest = export(grouped[:1000], new_head=True)
+    bundle, manifest = export(grouped[:1000], new_head=True, max_flagged=0.9)
     evaluation = demur.evaluate_bundle(bundle, grouped[1000:])
     assert evaluation.images == 10 * manifest.calibration.images
+
+
+def test_many_copies_under_two_labels_are_refused(export, mnist):
+    again = [replace(e, name=f"copy of {e.name}", label="x") for e in mnist[1000:1030]]
+    with pytest.raises(DataError, match=r"30 images are in the set under two labels.*copy of"):
+        export(mnist[1000:1200] + again, new_head=True)
+
+
+def test_a_copy_without_a_group_takes_its_twins(mlp_bundle, mnist):
+    bundle = demur.read_bundle(mlp_bundle)
+    grouped = [replace(example, group=example.name) for example in mnist[:100]]
+    twin = replace(mnist[7], name="twin", label="x")
+    extractor = FeatureGraph.of(bundle).extractor(CPU)
+    images = extractor.extract([twin, *grouped, mnist[100]], "Reading")
+    first, *others, last = screen(images, bundle.manifest.input).images.examples
+    assert (first.group, last.group) == (mnist[7].name, None)
+    assert others == grouped
+
+
+@pytest.mark.parametrize("gains", [[0.8], [0.7, 0.8, 0.9]], ids=["once", "in bursts"])
+def test_other_exposures_of_the_fitted_images_cannot_recalibrate(
+    gains, mlp_bundle, mnist, tmp_path
+):
+    with pytest.raises(DataError, match="near-duplicates there"):
+        demur.calibrate_bundle(mlp_bundle, exposures(mnist[:100], gains), tmp_path)
+
+
+def test_other_exposures_are_left_out_of_a_recalibration_unless_groups_differ(
+    mlp_bundle, mnist, tmp_path, caplog
+):
+    mixed = exposures(mnist[:200], [0.8]) + mnist[2000:2200]
+    manifest = demur.calibrate_bundle(mlp_bundle, mixed, tmp_path).manifest
+    assert 160 <= manifest.flag.images <= 200
+    assert "calibration images that `data` has too, or nearly" in caplog.text
+    apart = [replace(example, group=example.name) for example in mixed]
+    assert demur.calibrate_bundle(mlp_bundle, apart, tmp_path).manifest.calibration.images == 280
+
+
+def test_new_images_are_not_taken_for_repeats_however_ordinary(mlp_bundle, mnist, tmp_path, caplog):
+    shifted = [replace(e, source=np.roll(e.source, 4, axis=1)) for e in mnist[1000:1200]]
+    demur.calibrate_bundle(mlp_bundle, labelled(shifted, None), tmp_path)
+    ones = [example for example in mnist[2000:] if example.label == "1"]
+    manifest = demur.calibrate_bundle(tmp_path, labelled(ones, None), tmp_path).manifest
+    assert manifest.calibration.images == len(ones)
+    assert "Left out" not in caplog.text

@@ -13,6 +13,7 @@ from demur.datasets.example import Example
 from demur.errors import DemurError
 from tests import networks
 from tests.files import encoded
+from tests.flags import exposures, unfamiliar
 from tests.serving import Server
 
 RANDOM = np.random.default_rng(0)
@@ -79,6 +80,31 @@ def test_intervals_cover_unseen_targets_and_foreign_images_are_flagged(folder, m
         assert quality.coverage == pytest.approx(0.9, abs=0.035)
         assert quality.rmse == pytest.approx(std, rel=0.1)
         assert quality.width == pytest.approx(2 * 1.645 * std, rel=0.12)
+
+
+def test_foreign_examples_teach_the_flag_at_export_or_in_recalibration(
+    folder, measured, fashion, tmp_path
+):
+    unseen = measured[500:1500]
+    options = {"task": "regression", "calibration": unseen, "foreign": fashion[:100]}
+    demur.export_bundle(folder / "vector.onnx", measured[:500], tmp_path / "a", **options)
+    demur.calibrate_bundle(folder / "vector", unseen, tmp_path / "b", foreign=fashion[:100])
+    missed = 1 - unfamiliar(folder / "vector", fashion[100:])
+    for taught in (tmp_path / "a", tmp_path / "b"):
+        assert demur.read_bundle(taught).manifest.flag.foreign.images == 100
+        assert 1 - unfamiliar(taught, fashion[100:]) <= missed / 2
+        assert unfamiliar(taught, measured[2000:]) <= 0.025
+
+
+def test_other_exposures_of_the_fitted_images_neither_calibrate_nor_evaluate(
+    folder, measured, tmp_path
+):
+    copies = exposures(measured[:100], [0.8])
+    with pytest.raises(DemurError, match="near-duplicates there"):
+        demur.calibrate_bundle(folder / "vector", copies, tmp_path)
+    found = demur.evaluate_bundle(folder / "vector", copies + measured[2000:2100])
+    assert 80 <= found.images <= 100
+    assert "near-duplicates of images that the bundle was fitted on" in found.notes[0]
 
 
 def test_the_parts_of_an_estimate(folder, measured):

@@ -90,11 +90,12 @@ def evaluate(bundle: ClassifierBundle, inputs: Inputs) -> Outcome:
 
     extracted = runner.extractor.extract(inputs.familiar, "Familiar")
     grouped = group_near_duplicates(extracted, manifest.input)
-    features, notes = samples.drop_fitted(bundle, grouped)
+    new, notes = samples.not_fitted(bundle, grouped, inputs.familiar)
+    features = grouped.rows(new)
     run = runner.run(features, inputs.foreign)
     changes = []
     if older is not None:
-        changes = compare(_run_older(older, grouped.examples, inputs.foreign), run)
+        changes = compare(_run_older(older, grouped.examples, inputs), run)
 
     unseen, reused_notes = samples.drop_calibrating(bundle, run.familiar)
     notes += reused_notes
@@ -135,10 +136,10 @@ def _load(bundle: AnyBundle, inputs: Inputs) -> _Runner:
     return _Runner(cast(ClassifierBundle, bundle), inputs.device)
 
 
-def _run_older(older: _Runner, familiar: list[Example], foreign: dict[str, list[Example]]) -> Run:
-    extracted = older.extractor.extract(familiar, "Familiar")
-    features, _ = samples.drop_fitted(older.bundle, extracted)
-    return older.run(features, foreign)
+def _run_older(older: _Runner, grouped: list[Example], inputs: Inputs) -> Run:
+    extracted = older.extractor.extract(grouped, "Familiar")
+    new, _ = samples.not_fitted(older.bundle, extracted, inputs.familiar)
+    return older.run(extracted.rows(new), inputs.foreign)
 
 
 def _served_promises(

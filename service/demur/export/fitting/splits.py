@@ -127,14 +127,22 @@ def read_for_calibration(
     return screened.images, Supply(len(examples), blank_rows, screened.strays)
 
 
-def unseen_by(ledger: DataLedger, detector: OODDetector, images: FeatureSet) -> FeatureSet:
+def unseen_by(
+    ledger: DataLedger, detector: OODDetector, images: FeatureSet, listed: list[Example]
+) -> FeatureSet:
     """Return the images that a bundle was not fitted on, even in another copy or exposure.
+
+    Args:
+        ledger: The bundle's.
+        detector: The bundle's.
+        images: A set, whose near-duplicates have been given groups.
+        listed: The set as the user gave it.
 
     Raises:
         DataError: Too few are left.
     """
     images = ledger.drop_leaked(images, Role.FITTING)
-    if all(example.group for example in images.examples):  # The user's own groups are believed.
+    if all(example.group for example in listed):  # The user's own groups are believed.
         return images
     return _without_leaked(images, repeats_of_fitted(detector, images))
 

@@ -106,7 +106,7 @@ def calibrate(
     fitted = FittedRegressor.of(old)
     extractor = features_alone(fitted.network.backbone).extractor(device)
     images, supply = read_for_calibration(examples, None, extractor)
-    unseen = unseen_by(fitted.ledger, old.state.detector, images)
+    unseen = unseen_by(fitted.ledger, old.state.detector, images, examples)
     foreign = Sets(examples, None, config.open_foreign(_open_without_targets)).all_foreign
     flag = recalibrate_flag(old, unseen, foreign, extractor, guarantees.false_alarm_rate, supply)
 

@@ -107,7 +107,7 @@ def _recalibrate(
         earlier = old.state.detector.score
         tuned, flag, _, supply = learn(network, sets, guarantees, extractor, device, earlier)
     else:
-        unseen = unseen_by(fitted.ledger, old.state.detector, images)
+        unseen = unseen_by(fitted.ledger, old.state.detector, images, sets.data)
         tuned = _tune_again(old, fitted, images, unseen, supply, device)
         rate = guarantees.false_alarm_rate
         flag = recalibrate_flag(old, unseen, sets.all_foreign, extractor, rate, supply)

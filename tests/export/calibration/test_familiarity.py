@@ -1,0 +1,137 @@
+"""The flag's rate, its self-test, and what it learns from foreign examples."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import demur
+from demur.bundle.manifest import Caught
+from demur.errors import DataError
+from demur.export.calibration.familiarity import false_alarm_rate
+from demur.export.fitting.sets import Supply
+from demur.tasks.description import self_test
+from tests.flags import dead_frames, labelled, unfamiliar
+
+RELEASED = Path(__file__).parents[2] / "golden/format-1/plain"
+
+
+@pytest.fixture
+def assert_taught(mnist, fashion):
+    """Check a bundle that was shown the first 100 clothes against one that was not."""
+
+    def assert_taught(taught, untaught):
+        missed = 1 - unfamiliar(taught, fashion[100:])
+        assert missed <= (1 - unfamiliar(untaught, fashion[100:])) / 2
+        manifest = demur.read_bundle(taught).manifest
+        before = demur.read_bundle(untaught).manifest
+        assert manifest.thresholds.familiarity == before.thresholds.familiarity == 0.01
+        assert manifest.labels == before.labels
+        assert unfamiliar(taught, mnist[2000:]) <= 0.025
+        assert manifest.flag.foreign.images == 100
+        assert manifest.flag.foreign.share == pytest.approx(1 - missed, abs=0.08)
+
+    return assert_taught
+
+
+def test_foreign_examples_teach_the_flag_at_export(
+    assert_taught, mlp_onnx, mlp_bundle, mnist, fashion, tmp_path
+):
+    demur.export_bundle(
+        mlp_onnx, mnist[:1000], tmp_path, calibration=mnist[1000:2000], foreign=fashion[:100]
+    )
+    assert_taught(tmp_path, mlp_bundle)
+
+
+def test_foreign_examples_teach_the_flag_in_recalibration_and_are_kept(
+    assert_taught, mlp_bundle, mnist, fashion, tmp_path
+):
+    demur.calibrate_bundle(mlp_bundle, mnist[1000:2000], tmp_path, foreign=fashion[:100])
+    assert_taught(tmp_path, mlp_bundle)
+    caught = unfamiliar(tmp_path, fashion[100:])
+    demur.calibrate_bundle(tmp_path, mnist[1000:2000], tmp_path)
+    assert unfamiliar(tmp_path, fashion[100:]) == caught
+
+
+def test_foreign_examples_teach_a_cross_fitted_flag_at_export_or_in_recalibration_alike(
+    assert_taught, cross_fitted_bundle, mlp_onnx, mnist, fashion, tmp_path
+):
+    own = mnist[1000:1400]
+    later = demur.calibrate_bundle(cross_fitted_bundle, own, tmp_path / "a", foreign=fashion[:100])
+    assert later.manifest.calibration.kind == "cross-fitted"
+    assert_taught(tmp_path / "a", cross_fitted_bundle)
+    both = own + labelled(fashion[:100], "(foreign)")
+    at_once = demur.export_bundle(mlp_onnx, both, tmp_path / "b", new_head=True)
+    assert at_once.manifest.version == later.manifest.version
+
+
+def test_a_released_bundle_says_that_it_cannot_learn_from_foreign_examples(
+    mnist, fashion, tmp_path, caplog
+):
+    plain = demur.calibrate_bundle(RELEASED, mnist[2000:2400], tmp_path)
+    taught = demur.calibrate_bundle(RELEASED, mnist[2000:2400], tmp_path, foreign=fashion[:100])
+    assert "cannot learn from the 100 foreign images. Export it again" in caplog.text
+    assert taught.manifest.flag.foreign is None
+    assert taught.manifest.version == plain.manifest.version
+
+
+def test_a_set_whose_only_label_is_foreign_is_refused(mlp_onnx, mnist, fashion, tmp_path):
+    foreign = labelled(fashion[:50], "(foreign)")
+    with pytest.raises(DataError, match=r"Every image is labelled \(foreign\)"):
+        demur.export_bundle(mlp_onnx, foreign, tmp_path, unseen=True)
+    with pytest.raises(DataError, match=r"only label in this set is \(foreign\).*`foreign`"):
+        demur.export_bundle(mlp_onnx, labelled(mnist[:100], None) + foreign, tmp_path, unseen=True)
+
+
+def test_export_reports_its_self_test(mlp_bundle):
+    bundle = demur.read_bundle(mlp_bundle)
+    assert bundle.manifest.flag.generated.share > 0.95
+    (sentence,) = self_test(bundle.manifest)
+    assert sentence.startswith("At 1.00% false alarms it caught ")
+    assert sentence.endswith(" of 120 generated pictures that it was not fitted on.")
+    assert sentence in demur.describe(bundle)
+
+
+@pytest.mark.parametrize(
+    ("generated", "foreign", "last_sentence"),
+    [
+        (0.95, 0.92, "At 1.00% false alarms it caught 92% of 1,500 foreign examples that"),
+        (0.8, None, "That is a weak flag. It would gain from examples of foreign images, more"),
+        (0.95, 0.8, "That is a weak flag. It would gain from more images, a larger network"),
+    ],
+)
+def test_a_weak_flag_is_called_weak_with_advice(mlp_bundle, generated, foreign, last_sentence):
+    manifest = demur.read_bundle(mlp_bundle).manifest
+    results = {
+        "generated": Caught(images=120, share=generated),
+        "foreign": None if foreign is None else Caught(images=1500, share=foreign),
+    }
+    flag = manifest.flag.model_copy(update=results)
+    assert self_test(manifest.model_copy(update={"flag": flag}))[-1].startswith(last_sentence)
+
+
+@pytest.mark.parametrize(
+    ("images", "rate"),
+    [(30, 1 / 31), (99, 3 / 100), (150, 4 / 151), (398, 4 / 399), (399, 0.01), (400, 0.01)],
+)
+def test_the_default_rate_rises_with_too_few_images_and_says_so(images, rate, caplog):
+    assert false_alarm_rate(None, images, Supply(images, 0, frozenset())) == rate
+    warning = f"It would take about 399 in place of {images}. Until then it is {rate:.1%}."
+    assert (warning in caplog.text) == (rate > 0.01)
+
+
+def test_the_raised_rate_is_the_share_that_is_flagged(mlp_bundle, mnist, tmp_path):
+    manifest = demur.calibrate_bundle(mlp_bundle, mnist[2000:2150], tmp_path).manifest
+    assert (manifest.flag.images, manifest.thresholds.familiarity) == (150, 4 / 151)
+    answers = demur.load(tmp_path).predict_many(example.source for example in mnist[2000:2150])
+    flagged = sum("unfamiliar" in answer["reasons"] for answer in answers)
+    # The fourth oddest of these is the threshold itself, so rounding decides its side.
+    assert flagged in (3, 4)
+
+
+def test_nothing_but_strays_cannot_set_the_threshold(mlp_bundle, tmp_path):
+    blanks = [replace(frame, source=frame.source // 4, label=None) for frame in dead_frames(60)]
+    assert len(np.unique([blank.source for blank in blanks], axis=0)) == 60
+    with pytest.raises(DataError, match="is blank or a stray: give ordinary images"):
+        demur.calibrate_bundle(mlp_bundle, blanks, tmp_path)
