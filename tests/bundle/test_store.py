@@ -17,7 +17,7 @@ import demur
 from demur.bundle.locations import artifacts_folder
 from demur.bundle.store import read_bundle, write_bundle
 from demur.errors import BundleError
-from demur.export.recipes import classification as recipe
+from demur.export.recipes.classification import steps
 
 
 @pytest.fixture
@@ -121,15 +121,27 @@ def test_any_array_with_an_axis_too_many_is_named(folder):
         "blocks.eigenvectors",
         "calibration_scores",
         "true_probabilities",
-        "ood.stored",
-        "ood.std",
-        "ood.gaussians.centre",
-        "ood.gaussians.widths",
+        "ood.tap_shares",
+        "ood.folds",
+        "ood.reach",
+        "ood.coefficients",
+        "ood.basis",
+        "ood.weights",
     ],
 )
 def test_an_array_that_is_too_short_is_named(folder, key):
     arrays = stored_arrays(folder)
     assert f"the array {key} is shaped" in refusal_of(folder, arrays | {key: arrays[key][1:]})
+
+
+@pytest.mark.parametrize(
+    "key", ["ood.stored", "ood.std", "ood.gaussians.centre", "ood.gaussians.widths"]
+)
+def test_an_array_of_a_released_score_that_is_too_short_is_named(key, tmp_path):
+    released = read_bundle(Path(__file__).parents[1] / "golden/format-1/plain")
+    write_bundle(tmp_path, replace(released, origin=None), lambda _: "")
+    arrays = stored_arrays(tmp_path)
+    assert f"the array {key} is shaped" in refusal_of(tmp_path, arrays | {key: arrays[key][1:]})
 
 
 def test_a_reader_sees_whole_bundles_while_they_are_replaced(folder):
@@ -189,7 +201,7 @@ def test_work_in_place_does_not_undo_a_newer_bundle(folder, mnist, monkeypatch, 
         newer.append(publish(folder, read_bundle(folder), "exported"))
         return ""
 
-    monkeypatch.setattr(recipe, "calibration_report", report_while_an_export_finishes)
+    monkeypatch.setattr(steps, "calibration_report", report_while_an_export_finishes)
     with pytest.raises(BundleError, match="changed from version"):
         if command == "calibrate":
             demur.calibrate_bundle(folder, mnist[2000:2600], folder)

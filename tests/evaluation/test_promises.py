@@ -129,9 +129,11 @@ def test_files_are_left_out_and_grouped_by_their_paths(promising, mnist, tmp_pat
 
 def test_strays_widen_the_promise(mlp_bundle, mnist, tmp_path):
     bundle = read_bundle(mlp_bundle)
-    manifest = bundle.manifest.model_copy(update={"strays": Strays(fitting=2, calibration=7)})
+    flag = bundle.manifest.flag.model_copy(update={"images": 693})
+    strays = Strays(fitting=2, calibration=7)
+    manifest = bundle.manifest.model_copy(update={"flag": flag, "strays": strays})
     detector = bundle.state.detector
-    detector = replace(detector, calibration_scores=detector.calibration_scores[:-7])
+    detector = replace(detector, calibration_scores=detector.calibration_scores[:693])
     state = replace(bundle.state, detector=detector)
     write_bundle(tmp_path / "net", replace(bundle, manifest=manifest, state=state), lambda _: "")
     promise = demur.evaluate_bundle(tmp_path / "net", mnist[2000:2050]).promises[0]

@@ -69,8 +69,9 @@ def test_foreign_examples_teach_a_cross_fitted_flag_at_export_or_in_recalibratio
 def test_a_released_bundle_says_that_it_cannot_learn_from_foreign_examples(
     mnist, fashion, tmp_path, caplog
 ):
-    plain = demur.calibrate_bundle(RELEASED, mnist[2000:2400], tmp_path)
-    taught = demur.calibrate_bundle(RELEASED, mnist[2000:2400], tmp_path, foreign=fashion[:100])
+    own = [example for example in mnist[2000:] if example.label in "0123"]
+    plain = demur.calibrate_bundle(RELEASED, own, tmp_path)
+    taught = demur.calibrate_bundle(RELEASED, own, tmp_path, foreign=fashion[:100])
     assert "cannot learn from the 100 foreign images. Export it again" in caplog.text
     assert taught.manifest.flag.foreign is None
     assert taught.manifest.version == plain.manifest.version

@@ -5,11 +5,11 @@ import torch
 from torch.nn.functional import normalize, one_hot
 from torch.testing import assert_close
 
-from demur.uncertainty.ood import kernel
+from demur.uncertainty.ood import kernel, subspace
 from demur.uncertainty.ood.blanks import BLANK_SCORE
 from demur.uncertainty.ood.fitting import FamiliarImages, fit_kernel_score
 
-WIDTHS = (12, 20, 32)
+WIDTHS = (40, 60, 100)
 CLASS_MEANS = torch.randn(3, sum(WIDTHS), generator=torch.Generator().manual_seed(0))
 
 
@@ -47,13 +47,16 @@ def dense_score(score, images, tiny):
     units = torch.cat(parts, 1)
 
     vectors = score.signals.vectors
-    familiar = vectors.familiar.double()
-    stored = vectors.joined().double()
+    basis = score.signals.subspace.basis.double() if tiny else torch.eye(units.shape[1]).double()
+    # Stored vectors are at unit length in the subspace. A new one loses what lies off it.
+    stored = normalize(vectors.joined().double() @ basis)
+    familiar = stored[: len(vectors.familiar)]
+    coordinates = units @ basis
     directions = score.signals.directions.double()
     metric = torch.eye(len(directions)) - directions @ directions.T
 
     def distances(these, those):
-        these_lengths = (these @ metric @ these.T).diag().sqrt()
+        these_lengths = (1 - (these @ directions).square().sum(1)).sqrt()
         those_lengths = (those @ metric @ those.T).diag().sqrt()
         return 1 - these @ metric @ those.T / torch.outer(these_lengths, those_lengths)
 
@@ -63,17 +66,32 @@ def dense_score(score, images, tiny):
     among = distances(familiar, familiar)
     other_fold = vectors.folds[:, None] != vectors.folds
     reach = to_nearest(torch.where(other_fold, among, 1)) ** kernel._REACH_POWER
-    neighbours = to_nearest(distances(units, familiar) / reach)
+    neighbours = to_nearest(distances(coordinates, familiar) / reach)
 
     sharpness = kernel._SHARPNESS / among.mean()
     gram = torch.exp(-sharpness * distances(stored, stored))
     members = one_hot(vectors.classes).double()
     targets = torch.cat([members, members.new_zeros(len(stored) - len(members), members.shape[1])])
     coefficients = torch.linalg.inv(gram + kernel._RIDGE * torch.eye(len(gram))) @ targets
-    class_values = torch.exp(-sharpness * distances(units, stored)) @ coefficients
+    class_values = torch.exp(-sharpness * distances(coordinates, stored)) @ coefficients
 
-    weights = score.weights.double()
-    return weights[0] * neighbours - weights[1] * class_values.amax(1) + score.offset
+    log_distances = torch.zeros_like(neighbours)
+    if tiny:
+        log_distances = dense_mahalanobis(units, vectors.familiar.double(), basis).log()
+    signals = torch.stack([neighbours, -class_values.amax(1), log_distances], 1)
+    return torch.maximum(signals * score.weights + score.offsets, score.floors).sum(1)
+
+
+def dense_mahalanobis(units, familiar, basis):
+    """Squared distances to a Gaussian that is full in the basis, and isotropic off it."""
+    width, rank = basis.shape
+    within = familiar @ basis @ basis.T
+    covariance = within.T.cov(correction=0)
+    residual = (1 - within.square().sum(1)).mean() / (width - rank)
+    floor = residual + subspace._VARIANCE_FLOOR * covariance.trace() / rank
+    precision = torch.linalg.inv(covariance + floor * torch.eye(width))
+    gaps = units - within.mean(0)
+    return (gaps @ precision * gaps).sum(1)
 
 
 @pytest.mark.parametrize("tiny", [False, True])
