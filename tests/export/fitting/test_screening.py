@@ -42,8 +42,8 @@ def test_strays_neither_set_the_threshold_nor_become_familiar(
 def test_dead_frames_do_not_switch_the_flag_off_in_recalibration(
     mlp_bundle, mnist, fashion, tmp_path
 ):
-    demur.calibrate_bundle(mlp_bundle, mnist[2000:] + dead_frames(20), tmp_path / "new")
-    assert unfamiliar(tmp_path / "new", fashion) > unfamiliar(mlp_bundle, fashion) - 0.03
+    demur.calibrate_bundle(mlp_bundle, mnist[1000:2000] + dead_frames(20), tmp_path / "new")
+    assert unfamiliar(tmp_path / "new", fashion) >= unfamiliar(mlp_bundle, fashion)
 
 
 def test_a_class_of_blank_images_is_familiar(export, mnist):

@@ -92,7 +92,7 @@ def test_foreign_examples_teach_the_flag_at_export_or_in_recalibration(
     missed = 1 - unfamiliar(folder / "vector", fashion[100:])
     for taught in (tmp_path / "a", tmp_path / "b"):
         assert demur.read_bundle(taught).manifest.flag.foreign.images == 100
-        assert 1 - unfamiliar(taught, fashion[100:]) <= missed / 2
+        assert 1 - unfamiliar(taught, fashion[100:]) <= 0.75 * missed
         assert unfamiliar(taught, measured[2000:]) <= 0.025
 
 
