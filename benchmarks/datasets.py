@@ -1,4 +1,4 @@
-"""Where the benchmarks find their images, and the digit networks that they measure."""
+"""Where the benchmarks find their images, and the bundles that several of them measure."""
 
 import itertools
 import os
@@ -14,9 +14,6 @@ import demur
 from benchmarks.files import encoded
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
-from demur.export.backbone.feature_graph import FeatureGraph
-from demur.export.backbone.splitting import SplitNetwork, split_network
-from demur.export.sources.source import Source
 from examples import mnist, train_paper_network
 
 BUILD = Path("build")
@@ -92,16 +89,3 @@ def flowers_bundle() -> Path:
         flowers = data_folder() / "flowers"
         demur.export_bundle("timm:resnet18.a1_in1k", flowers, BUILD / "flowers", new_head=True)
     return BUILD / "flowers"
-
-
-def shipped_extractor() -> SplitNetwork:
-    """The CNN that ships as `digits`."""
-    shipped = demur.read_bundle()
-    weights = [matrix.numpy() for matrix in shipped.state.posterior.weights]
-    return SplitNetwork(FeatureGraph.of(shipped), weights, stated=frozenset())
-
-
-def digit_extractors() -> dict[str, SplitNetwork]:
-    """The paper's network, and the CNN that ships as `digits`."""
-    paper = split_network(Source(paper_network()), mnist_test(), {})
-    return {"MLP": paper, "CNN": shipped_extractor()}

@@ -7,21 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-import demur
 from benchmarks import datasets
+from benchmarks.flag.exports import export
+from benchmarks.flag.networks import BACKBONES, Network, pretrained, shipped
+from benchmarks.flag.photo_sets import photos
 from demur.datasets.example import Example
-from demur.datasets.sets import open_set
 from demur.errors import DataError
-from demur.export.backbone.feature_graph import FeatureGraph
-from demur.export.backbone.splitting import headless_network
-from demur.export.sources.opening import open_model
-from demur.runtime.devices import CPU
+from demur.export.fitting.sets import Sets
 from demur.runtime.features import FeatureExtractor
 from demur.runtime.screening import screen
 from demur.system.text import percent, table
-
-SPLITS = 20
-MISS_RATES = (0.05, 0.2, 0.4)
 
 
 def group_numbers(examples: list[Example]) -> np.ndarray:
@@ -42,48 +37,50 @@ def grouping(name: str, extractor: FeatureExtractor, examples: list[Example]) ->
     return [*row, f"{true.max() + 1:,}", *map(percent, shares)]
 
 
-def promise(backbone: str, tiles: list[Example], rate: float) -> list[str]:
+def promise(network: Network, tiles: list[Example], rate: float, splits: int) -> list[str]:
     """Export from two thirds of the tiles, without their groups, and measure on the others."""
     groups = sorted({tile.group for tile in tiles})
-    out = datasets.BUILD / "tiles"
     missed = []
-    for seed in range(SPLITS):
+    for seed in range(splits):
         unseen = set(random.Random(seed).sample(groups, len(groups) // 3))
         given = [replace(tile, group=None) for tile in tiles if tile.group not in unseen]
         defects = [tile for tile in tiles if tile.group in unseen and tile.label == "defect"]
         try:
-            demur.export_bundle(backbone, given, out, new_head=True, max_miss={"defect": rate})
+            served = export(network, Sets(given, None), max_miss={"defect": rate})
         except DataError:
             continue
-        answers = demur.load(out).predict_many(tile.source for tile in defects)
+        answers = served.answers(defects)
         missed.append(np.mean([answer["decision"] == "good" for answer in answers]))
-    counts = SPLITS - len(missed), sum(share > rate for share in missed)
+    counts = splits - len(missed), sum(share > rate for share in missed)
     return [percent(rate), *map(str, counts), percent(np.mean(missed) if missed else None)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backbone", default="timm:resnet18.a1_in1k")
+    parser.add_argument("--backbone", choices=BACKBONES, default="resnet")
+    parser.add_argument("--splits", type=int, default=20)
+    parser.add_argument("--rates", nargs="+", type=float, default=[0.05, 0.2, 0.4])
     options = parser.parse_args()
     logging.getLogger("demur").setLevel(logging.ERROR)
 
-    tiles = open_set(datasets.data_folder() / "tiles" / "tiles.csv")
+    tiles = photos("tiles")
     tiles = [replace(tile, label="good" if tile.label == "good" else "defect") for tile in tiles]
-    extractor = headless_network(open_model(options.backbone), tiles, {}).extractor(CPU)
-    digits = FeatureGraph.of(demur.read_bundle()).extractor(CPU)
-    photos = datasets.photo_sets()
+    network = pretrained(options.backbone)
+    extractor = network.extractor
+    digits = shipped().extractor
     rows = [
         ["", "images", "groups found", "true groups", "pairs found", "found pairs that are true"],
         grouping("tiles", extractor, tiles),
-        grouping("steel familiar", extractor, photos["steel"]),
-        grouping("flowers familiar", extractor, photos["flowers"]),
+        grouping("steel", extractor, photos("steel")),
+        grouping("flowers", extractor, photos("flowers")),
         grouping("MNIST", digits, datasets.mnist_test()),
         grouping("MNIST's first", digits, datasets.mnist_test()[:200]),
     ]
     print(table(rows), flush=True)
 
-    heading = ["--max-miss defect", f"refused, of {SPLITS}", "broken", "missed on average"]
-    print(table([heading, *(promise(options.backbone, tiles, rate) for rate in MISS_RATES)]))
+    heading = ["--max-miss defect", f"refused, of {options.splits}", "broken", "missed on average"]
+    rows = [promise(network, tiles, rate, options.splits) for rate in options.rates]
+    print(table([heading, *rows]))
 
 
 if __name__ == "__main__":

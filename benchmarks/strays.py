@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks import datasets
-from benchmarks.trials import Memory, Trial, folds
+from benchmarks.flag import photo_sets, small_sets
+from benchmarks.flag.exports import export
+from benchmarks.flag.networks import BACKBONES, Network, pretrained, shipped
+from benchmarks.flag.results import Results
 from demur.datasets.example import Example
-from demur.datasets.sets import open_set
-from demur.export.backbone.splitting import split_network
 from demur.export.fitting.sets import Sets
-from demur.export.sources.opening import open_model
-from demur.system.text import percent, table
 
+SETS = ("steel", "flowers", "mnist")
 SHARES = (0.003, 0.01, 0.02)
 
 
@@ -37,46 +37,46 @@ def mixed(examples: list[Example], strays: list[Example], share: float, seed: in
 
 
 def measure(
-    name: str, memory: Memory, familiar: list[Example], foreign: list[Example], side: int
-) -> list[list[str]]:
-    dead = dead_frames(side)
-    kinds = {"dead frames": dead[:100], "photos": open_set(datasets.data_folder() / "things")}
-    memory.learn(f"{name} familiar", familiar, altered_too=True)
-    memory.learn(f"{name} foreign", foreign)
-    memory.learn("new dead frames", dead[100:])
+    name: str, network: Network, familiar: list[Example], foreign: list[Example], splits: int
+) -> None:
+    """Print the clean set's figures, and then those with each share of each kind of stray."""
+    dead = dead_frames(28 if name == "mnist" else 200)
+    new_dead = dead[100:]
+    kinds = {"dead frames": dead[:100], "photos": photo_sets.foreign_images("things", name)}
+    mixtures = {"clean": ([], 0.0)}
     for kind, strays in kinds.items():
-        memory.learn(kind, strays, altered_too=True)
+        for share in SHARES:
+            mixtures[f"{share:.1%} {kind}"] = (strays, share)
 
-    rows = []
-    for kind, share in [("photos", 0), *((kind, share) for kind in kinds for share in SHARES)]:
-        results = []
-        for seed, (given, test) in enumerate(folds(familiar)):
-            trial = Trial(memory, Sets(mixed(given, kinds[kind], share, seed), None), test)
-            flagged = [trial.served(part).unfamiliar.mean() for part in (foreign, dead[100:], test)]
-            results.append([*flagged, trial.bundle.manifest.promised_false_alarms])
-        title = f"{name}, {share:.1%} {kind}" if share else f"{name}, clean"
-        rows.append([title, *map(percent, np.mean(results, 0))])
-    return rows
+    results = Results(f"Strays in {name}, on {network.name}")
+    for row, (strays, share) in mixtures.items():
+        for fold in range(splits):
+            given, unseen = photo_sets.split(familiar, fold)
+            served = export(network, Sets(mixed(given, strays, share, fold), None))
+            results.add(row, "foreign caught", served.flagged(foreign))
+            results.add(row, "dead frames caught", served.flagged(new_dead))
+            results.add(row, "false alarms", served.flagged(unseen))
+            results.add(row, "stated", served.stated_rate)
+    results.show()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backbone", default="timm:resnet18.a1_in1k")
-    parser.add_argument("--only", nargs="+", default=["steel", "flowers", "MNIST"])
+    parser.add_argument("--backbone", choices=BACKBONES, default="resnet")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--splits", type=int, choices=range(1, photo_sets.FOLDS + 1), default=3)
     options = parser.parse_args()
     logging.getLogger("demur").setLevel(logging.ERROR)
 
-    photos = datasets.photo_sets()
-    heading = ["", "foreign caught", "dead frames caught", "false alarms", "stated"]
-    for name in options.only:
-        if name == "MNIST":
-            memory = Memory(datasets.shipped_extractor())
-            foreign = datasets.foreign_to_digits()["Fashion"][:2000]
-            rows = measure(name, memory, datasets.mnist_test()[:3000], foreign, 28)
+    for name in options.sets:
+        if name == "mnist":
+            fashion = small_sets.foreign_sets(name)["fashion"]
+            measure(name, shipped(), datasets.mnist_test()[:3000], fashion, options.splits)
         else:
-            memory = Memory(split_network(open_model(options.backbone), photos[name], {}, 0))
-            rows = measure(name, memory, photos[name], photos["dogs"], 200)
-        print(table([heading, *rows]), flush=True)
+            # Of another set than the strays, which the flag may have learnt from.
+            foreign = photo_sets.foreign_images("imagenette", name)
+            network = pretrained(options.backbone)
+            measure(name, network, photo_sets.photos(name), foreign, options.splits)
 
 
 if __name__ == "__main__":

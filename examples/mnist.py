@@ -18,13 +18,14 @@ TRAINED_ON = 50_000
 """The network never sees the last 10,000 training images: they calibrate it."""
 
 
-def train_and_export(
-    train: Callable[[list[Example]], nn.Module], description: str | None, out: str
-) -> None:
+def argument_parser(description: str | None, out: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("mnist", type=Path, help="the folder with MNIST's four .gz files")
     parser.add_argument("--out", type=Path, default=Path(out), help="default: %(default)s")
-    options = parser.parse_args()
+    return parser
+
+
+def export(train: Callable[[list[Example]], nn.Module], options: argparse.Namespace) -> None:
     training, calibration = training_and_calibration(options.mnist)
     bundle = demur.export_bundle(
         train(training), training, options.out, calibration=calibration, background=0, adf=True

@@ -1,10 +1,14 @@
 """Train the small CNN that ships as `digits`, and export it."""
 
 import math
+from pathlib import Path
 
+import onnx
 import torch
+from onnx import numpy_helper
 from torch import Tensor, nn
 
+import demur
 from demur.datasets.example import Example
 from examples import mnist
 
@@ -47,5 +51,36 @@ def train(examples: list[Example]) -> nn.Module:
     return cnn
 
 
+def restore(folder: Path) -> nn.Module:
+    """The network that a bundle of this script holds, to export again without training."""
+    bundle = demur.read_bundle(folder)
+    graph = onnx.load_from_string(bundle.graph).graph
+    arrays = {array.name: numpy_helper.to_array(array) for array in graph.initializer}
+    nodes = [node for node in graph.node if node.op_type in ("Conv", "Gemm")]
+    parameters = [[torch.tensor(arrays[name]) for name in node.input[1:]] for node in nodes]
+    (head,) = bundle.state.posterior.weights
+    parameters.append([head[:, :-1], head[:, -1]])
+
+    # Export has folded each batch normalisation into its convolution.
+    cnn = nn.Sequential(*(layer for layer in network() if not isinstance(layer, nn.BatchNorm2d)))
+    layers = [layer for layer in cnn if isinstance(layer, nn.Conv2d | nn.Linear)]
+    for layer, (weight, bias) in zip(layers, parameters, strict=True):
+        layer.weight = nn.Parameter(weight.clone())
+        layer.bias = nn.Parameter(bias.clone())
+    return cnn.eval()
+
+
+def main() -> None:
+    parser = mnist.argument_parser(__doc__, "model_artifacts/digits")
+    parser.add_argument(
+        "--network-from", type=Path, metavar="BUNDLE", help="take its network, and train none"
+    )
+    options = parser.parse_args()
+    if options.network_from is None:
+        mnist.export(train, options)
+    else:
+        mnist.export(lambda examples: restore(options.network_from), options)
+
+
 if __name__ == "__main__":
-    mnist.train_and_export(train, __doc__, "model_artifacts/digits")
+    main()

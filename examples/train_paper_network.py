@@ -36,4 +36,4 @@ def train(examples: list[Example]) -> nn.Sequential:
 
 
 if __name__ == "__main__":
-    mnist.train_and_export(train, __doc__, "build/paper")
+    mnist.export(train, mnist.argument_parser(__doc__, "build/paper").parse_args())

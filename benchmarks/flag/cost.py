@@ -32,8 +32,8 @@ def run(plan: Plan) -> None:
     for name in plan.backbones[:2]:
         network = pretrained(name)
         bundle = export(network, Sets(given, None)).bundle
-        # Format 1 stored half of a new head's images.
-        _time(network, bundle, len(given) // 2, unseen[0], results)
+        # Format 1 stored half of a new head's images, and at most as many altered copies.
+        _time(network, bundle, len(given), unseen[0], results)
     _time(shipped(), demur.read_bundle(), _FORMAT_1_STORED, datasets.mnist_test()[0], results)
     results.show()
 

@@ -1,8 +1,8 @@
 """Make bundles by export's own steps, and answer for images as the server does."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.flag.networks import Network
 from demur.bundle.contents import ClassifierBundle
+from demur.bundle.manifest import Guarantees
 from demur.datasets.example import Example
 from demur.datasets.labels import Classes
 from demur.export.calibration.classification import calibrate_classifier
@@ -20,21 +21,17 @@ from demur.export.config import SharedOptions
 from demur.export.fitting import familiarity
 from demur.export.fitting.classifier import UnfittedClassifier
 from demur.export.fitting.posterior import choose_covariance
-from demur.export.fitting.sets import Sets
-from demur.export.fitting.splits import check_enough_images, read_for_cross_fitting
-from demur.export.recipes.classification.steps import can_cross_fit, learn
+from demur.export.fitting.sets import Sets, Supply
+from demur.export.fitting.splits import FittingImages, check_enough_images, read_for_cross_fitting
+from demur.export.recipes.classification.steps import Learnt, can_cross_fit, learn
 from demur.images.sources import Pixels
+from demur.images.stand_ins import self_test_images, stand_ins
 from demur.runtime.devices import CPU
 from demur.runtime.features import FeatureSet
 from demur.schema import Options
 from demur.tasks.classification.task import Classifier
 from demur.tasks.protocol import Response
 from demur.uncertainty.decision import decide
-
-_PICTURES_COMPARED = 16
-
-Generate = Callable[..., Iterator[Pixels]]
-_generated: dict[bytes, list[Pixels]] = {}
 
 
 class Served:
@@ -78,47 +75,68 @@ def export(network: Network, sets: Sets, **rates: Any) -> Served:
         DataError: Export refuses the images.
     """
     guarantees = parse_guarantees(SharedOptions(**rates))
+    return _calibrated(network, _learn(network, sets, guarantees), guarantees)
+
+
+def export_without_and_with(
+    network: Network, given: list[Example], foreign: list[Example]
+) -> tuple[Served, Served]:
+    """Return a new head's bundle, and the one that `--foreign` makes. The head is fitted once."""
+    guarantees = parse_guarantees(SharedOptions())
+    learnt = _learn(network, Sets(given, None), guarantees)
+    taught = learnt._replace(flag=_flag(network, learnt.fitting, learnt.supply, foreign))
+    return _calibrated(network, learnt, guarantees), _calibrated(network, taught, guarantees)
+
+
+def flag_alone(network: Network, given: list[Example]) -> CalibratedFlag:
+    """Return the flag that a new head's bundle would have, without fitting the head."""
+    sets = Sets(given, None)
+    fitting, supply = read_for_cross_fitting(sets, Classes(sorted(sets.labels)), network.extractor)
+    return _flag(network, fitting, supply, [])
+
+
+def _learn(network: Network, sets: Sets, guarantees: Guarantees) -> Learnt:
     check_enough_images(sets, can_cross_fit(network.weights is None, sets, guarantees))
     classes = Classes(sorted(sets.labels))
     covariance = choose_covariance(network.backbone.layout, len(classes.names), None)
     unfitted = UnfittedClassifier(network.backbone, classes, covariance, network.weights)
-    with _generating_once():
-        learnt = learn(unfitted, sets, guarantees, network.extractor, CPU)
+    with _drawing_once():
+        return learn(unfitted, sets, guarantees, network.extractor, CPU)
+
+
+def _flag(
+    network: Network, fitting: FittingImages, supply: Supply, foreign: list[Example]
+) -> CalibratedFlag:
+    """Take the last two steps of `learn` for a new head."""
+    with _drawing_once():
+        fitted = familiarity.fit_flag(fitting, foreign, network.extractor)
+    return calibrate_flag(fitted, None, None, supply)
+
+
+def _calibrated(network: Network, learnt: Learnt, guarantees: Guarantees) -> Served:
     bundle, _ = calibrate_classifier(
         learnt.tuned, learnt.flag, None, guarantees, learnt.supply, CPU
     )
     return Served(bundle, network)
 
 
-def flag_alone(network: Network, given: list[Example]) -> CalibratedFlag:
-    """Return the flag that a new head's bundle would have, without fitting the head."""
-    sets = Sets(given, None)
-    classes = Classes(sorted(sets.labels))
-    fitting, supply = read_for_cross_fitting(sets, classes, network.extractor)
-    with _generating_once():
-        fitted = familiarity.fit_flag(fitting, [], network.extractor)
-    return calibrate_flag(fitted, None, None, supply)
-
-
-@contextmanager
-def _generating_once() -> Iterator[None]:
+def _drawing_once() -> AbstractContextManager[object]:
     """Keep export from drawing the same pictures again, which takes longer than all else."""
-    with (
-        patch.object(familiarity, "stand_ins", _remembered(familiarity.stand_ins)),
-        patch.object(familiarity, "self_test_images", _remembered(familiarity.self_test_images)),
-    ):
-        yield
+    return patch.multiple(familiarity, stand_ins=_stand_ins, self_test_images=_self_test_images)
 
 
-def _remembered(generate: Generate) -> Generate:
-    """The kinds take turns, so two series that begin with the same pictures are the same."""
+def _stand_ins(familiar: Sequence[Pixels], tiny: bool) -> Iterable[Pixels]:
+    if tiny:
+        return stand_ins(familiar, tiny)
+    return _photo_stand_ins(familiar[0].shape)
 
-    def remembered(*arguments: Any, **keywords: Any) -> Iterator[Pixels]:
-        pictures = iter(generate(*arguments, **keywords))
-        first = list(islice(pictures, _PICTURES_COMPARED))
-        key = np.stack(first).tobytes()
-        if key not in _generated:
-            _generated[key] = [*first, *pictures]
-        return iter(_generated[key])
 
-    return remembered
+@cache
+def _photo_stand_ins(shape: tuple[int, int, int]) -> list[Pixels]:
+    """Unlike tiny ones, these take nothing but their shape from the familiar images."""
+    return list(stand_ins([np.zeros(shape, np.uint8)], tiny=False))
+
+
+@cache
+def _self_test_images(shape: tuple[int, int, int]) -> list[Pixels]:
+    return list(self_test_images(shape))

@@ -38,7 +38,9 @@ class GramBackbone:
         sums = []
         for maps in self._stages(inputs):
             sums += [Gram._gram_vector(maps, order) for order in _ORDERS]
-        return BackboneOutput(torch.zeros(len(images), 3, 1), torch.cat(sums, 1), self.tap_widths, [])
+        return BackboneOutput(
+            torch.zeros(len(images), 3, 1), torch.cat(sums, 1), self.tap_widths, []
+        )
 
 
 class PrecomputedGram(Gram):

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.flag import photo_sets
-from benchmarks.flag.exports import export
+from benchmarks.flag.exports import export_without_and_with
 from benchmarks.flag.networks import Network, pretrained
 from benchmarks.flag.peers import peer_scores
 from benchmarks.flag.plan import Plan
 from benchmarks.flag.results import Results
 from demur.datasets.example import Example
-from demur.export.fitting.sets import Sets
 
 _SLOW_BACKBONE = "dinov2"
 _SLOW_SETS = ("flowers", "steel", "tiles")
@@ -74,8 +73,8 @@ def trials(plan: Plan, backbone: str, cut: bool) -> Iterator[Trial]:
 
 def _measure(network: Network, trial: Trial, plan: Plan, tables: Tables) -> dict[str, float]:
     """Add one trial to the tables, and return the shares that demur missed."""
-    plain = export(network, Sets(trial.given, None))
-    taught = export(network, Sets(trial.given, None, photo_sets.foreign_images("things", trial.name)))
+    things = photo_sets.foreign_images("things", trial.name)
+    plain, taught = export_without_and_with(network, trial.given, things)
     others = [examples for name, examples in trial.foreign.items() if name != "things"]
     missed = {
         "demur": 1 - np.mean(list(map(plain.flagged, trial.foreign.values()))),
