@@ -47,11 +47,19 @@ def main() -> None:
     parser.add_argument("--splits", type=int, choices=range(1, FOLDS + 1), default=3)
     parser.add_argument("--repeats", type=int, default=200, help="the splits of false-alarms")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--gram", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     logging.getLogger("demur").setLevel(logging.ERROR)
     torch.set_num_threads(1)
 
-    plan = Plan(options.backbones, options.sets, options.splits, options.repeats, options.peers)
+    plan = Plan(
+        options.backbones,
+        options.sets,
+        options.splits,
+        options.repeats,
+        options.peers,
+        options.gram,
+    )
     for name in options.parts:
         started = time.perf_counter()
         PARTS[name](plan)

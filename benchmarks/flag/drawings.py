@@ -102,11 +102,15 @@ def _doodles() -> list[Strokes]:
 
 
 def _scribble(random: Generator) -> Floats:
-    """Return a sum of three waves along each axis."""
-    frequencies = random.uniform(1, 4.5, (3, 2))
-    phases = random.uniform(0, 2 * np.pi, (3, 2))
-    amplitudes = random.uniform(0.3, 1, (3, 2))
-    return (amplitudes * np.sin(_TURN[:, None, None] * frequencies + phases)).sum(1)
+    """Return a sum of three waves along each axis, which is not so thin as to be a 1."""
+    while True:
+        frequencies = random.uniform(1, 4.5, (3, 2))
+        phases = random.uniform(0, 2 * np.pi, (3, 2))
+        amplitudes = random.uniform(0.3, 1, (3, 2))
+        line = (amplitudes * np.sin(_TURN[:, None, None] * frequencies + phases)).sum(1)
+        length, width = np.linalg.svd(line - line.mean(0), compute_uv=False)
+        if width > length / 3:
+            return line
 
 
 def _loops(random: Generator) -> Floats:

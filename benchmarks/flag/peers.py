@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -50,7 +50,7 @@ class PeerScores(NamedTuple):
         return float(np.mean(p_values(np.sort(self.cross_validated), self.tested[name]) <= rate))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Activations:
     """What the peers read of some images."""
 
@@ -58,10 +58,10 @@ class Activations:
     gram: BackboneOutput | None
 
     @classmethod
-    def of(cls, network: Network, examples: list[Example]) -> Self:
+    def of(cls, network: Network, examples: list[Example], with_gram: bool) -> Self:
         """Run a network on some images."""
         output = network.extractor.extract(examples, "Peers").output
-        if network.name != gram.BACKBONE:
+        if not with_gram:
             return cls(output, None)
         return cls(output, gram.gram_extractor().extract(examples, "Gram").output)
 
@@ -74,10 +74,12 @@ Peer = Callable[[Activations], Tensor]
 
 
 def peer_scores(
-    network: Network, given: list[Example], tested: dict[str, list[Example]]
+    network: Network, given: list[Example], tested: dict[str, list[Example]], with_gram: bool
 ) -> dict[str, PeerScores]:
     """Return each detector's scores, from disk if it has met the same images before."""
+    with_gram = with_gram and network.name == gram.BACKBONE
     contents = [
+        with_gram,
         network.name,
         _REVISION,
         pytorch_ood.__version__,
@@ -85,21 +87,22 @@ def peer_scores(
         {name: list(map(content_hash, examples)) for name, examples in tested.items()},
     ]
     key = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
-    return kept(f"peers {key}", partial(_score, network, given, tested))
+    return kept(f"peers {key}", partial(_score, network, given, tested, with_gram))
 
 
 def _score(
-    network: Network, given: list[Example], tested: dict[str, list[Example]]
+    network: Network, given: list[Example], tested: dict[str, list[Example]], with_gram: bool
 ) -> dict[str, PeerScores]:
-    images = Activations.of(network, given)
+    images = Activations.of(network, given, with_gram)
     labels = np.array([example.label for example in given])
     cross_validated = defaultdict(list)
     for fold in map(set, deal_folds(given, _FOLDS)):
         held_out = np.array([example in fold for example in given])
+        unseen = images.rows(held_out)
         for name, peer in _fit(images.rows(~held_out), labels[~held_out]).items():
-            cross_validated[name].append(peer(images.rows(held_out)).numpy())
+            cross_validated[name].append(peer(unseen).numpy())
 
-    sets = {name: Activations.of(network, examples) for name, examples in tested.items()}
+    sets = {name: Activations.of(network, examples, with_gram) for name, examples in tested.items()}
     scores = {}
     for name, peer in _fit(images, labels).items():
         by_set = {title: peer(activations).numpy() for title, activations in sets.items()}
@@ -142,17 +145,23 @@ def _fit(training: Activations, labels: np.ndarray) -> dict[str, Peer]:
 def _mahalanobis(training: BackboneOutput, truth: Tensor) -> dict[str, Peer]:
     """With fewer images than features, the covariance cannot be inverted in float32."""
 
-    def layers(output: BackboneOutput) -> list[Tensor]:
-        return list(output.taps.double().split(list(output.tap_widths), dim=1))
+    def hidden_layers(output: BackboneOutput) -> list[Tensor]:
+        return list(output.taps.double().split(list(output.tap_widths), dim=1)[:-1])
 
     with _in_float64():
         last = detector.Mahalanobis(None).fit_features(training.features.double(), truth)
-        every = detector.MultiMahalanobis([torch.nn.Identity()] * len(training.tap_widths))
-        every.fit_structured(layers(training), truth)
-    return {
-        "multi-layer Mahalanobis": lambda images: every.predict_structured(layers(images.output)),
-        "Mahalanobis": lambda images: last.predict_features(images.output.features.double()),
-    }
+        hidden = detector.MultiMahalanobis([torch.nn.Identity()] * (len(training.tap_widths) - 1))
+        hidden.fit_structured(hidden_layers(training), truth)
+
+    @cache
+    def last_layer(images: Activations) -> Tensor:
+        return last.predict_features(images.output.features.double())
+
+    # The detector adds up its layers' distances, and the last is too costly to compute twice.
+    def every_layer(images: Activations) -> Tensor:
+        return hidden.predict_structured(hidden_layers(images.output)) + last_layer(images)
+
+    return {"multi-layer Mahalanobis": every_layer, "Mahalanobis": last_layer}
 
 
 def _gram(training: BackboneOutput, truth: Tensor, head: Callable[[Tensor], Tensor]) -> Peer:

@@ -86,13 +86,13 @@ def _measure(network: Network, trial: Trial, plan: Plan, tables: Tables) -> dict
     tables.false_alarms.add("demur", trial.name, plain.flagged(trial.unseen))
     tables.false_alarms.add("demur, --foreign", trial.name, taught.flagged(trial.unseen))
     if plan.peers:
-        _measure_peers(network, trial, plain.stated_rate, tables)
+        _measure_peers(network, trial, plain.stated_rate, plan, tables)
     return missed
 
 
-def _measure_peers(network: Network, trial: Trial, rate: float, tables: Tables) -> None:
+def _measure_peers(network: Network, trial: Trial, rate: float, plan: Plan, tables: Tables) -> None:
     tested = {"unseen": trial.unseen, **trial.foreign}
-    for peer, scores in peer_scores(network, trial.given, tested).items():
+    for peer, scores in peer_scores(network, trial.given, tested, plan.gram).items():
         caught = [scores.flagged(name, rate) for name in trial.foreign]
         tables.missed.add(peer, trial.name, 1 - np.mean(caught))
         tables.false_alarms.add(peer, trial.name, scores.flagged("unseen", rate))

@@ -14,6 +14,7 @@ class Plan:
     repeats: int
     """How many splits the false alarms are measured over."""
     peers: bool
+    gram: bool
 
     def sets(self, usual: Sequence[str]) -> list[str]:
         """Return those of a part's familiar sets that were chosen."""
