@@ -4,6 +4,7 @@ import numpy as np
 import onnx.parser
 import torch
 from onnx import numpy_helper
+from onnxruntime import quantization
 from torch import nn
 
 from examples import mnist
@@ -45,3 +46,30 @@ def mlp_graph(network):
         w2=w2,
         b2=b2,
     )
+
+
+class Ranges(quantization.CalibrationDataReader):
+    def __init__(self, inputs):
+        self.batches = [{"x": inputs}]
+
+    def get_next(self):
+        return self.batches.pop() if self.batches else None
+
+
+def quantised(model, form, inputs, folder, per_channel=False):
+    """The model as onnxruntime's quantiser writes it: as "QDQ", "QOperator" or "dynamic"."""
+    path = folder / "int8.onnx"
+    if form == "dynamic":
+        quantization.quantize_dynamic(
+            model, path, weight_type=quantization.QuantType.QUInt8, per_channel=per_channel
+        )
+    else:
+        quantization.quantize_static(
+            model,
+            path,
+            Ranges(inputs),
+            quant_format=quantization.QuantFormat[form],
+            activation_type=quantization.QuantType.QUInt8,
+            per_channel=per_channel,
+        )
+    return onnx.load(path)

@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 import pytest
-from onnxruntime import quantization
 
 from demur.datasets.example import Example
 from demur.errors import ModelError
@@ -11,10 +10,11 @@ from demur.export.backbone.splitting import headless_network
 from demur.export.sources.opening import open_model
 from demur.export.sources.source import Source
 from demur.runtime.backbone import Backbone
-from tests.networks import graph
+from tests.networks import graph, quantised
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.integers(0, 256, (7, 4, 4, 3), np.uint8)
+INPUTS = IMAGES.transpose(0, 3, 1, 2).astype(np.float32) / 255
 SHAPES = {
     "first": (8, 3, 1, 1),
     "last": (2, 8, 1, 1),
@@ -112,29 +112,6 @@ def test_a_last_layer_inside_a_function_is_dropped(tmp_path):
     assert features(open_model(tmp_path / "net.onnx").network) == pytest.approx(FEATURES, abs=1e-5)
 
 
-class Ranges(quantization.CalibrationDataReader):
-    def __init__(self):
-        self.batches = [{"x": IMAGES.transpose(0, 3, 1, 2).astype(np.float32) / 255}]
-
-    def get_next(self):
-        return self.batches.pop() if self.batches else None
-
-
-def quantised(model, form, folder):
-    path = folder / "int8.onnx"
-    if form == "dynamic":
-        quantization.quantize_dynamic(model, path, weight_type=quantization.QuantType.QUInt8)
-    else:
-        quantization.quantize_static(
-            model,
-            path,
-            Ranges(),
-            quant_format=quantization.QuantFormat[form],
-            activation_type=quantization.QuantType.QUInt8,
-        )
-    return onnx.load(path)
-
-
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
 @pytest.mark.parametrize(
     "ending",
@@ -147,11 +124,11 @@ def quantised(model, form, folder):
     ],
 )
 def test_int8_files_give_their_features(form, ending, tmp_path):
-    model = quantised(network(ending), form, tmp_path)
+    model = quantised(network(ending), form, INPUTS, tmp_path)
     assert features(model) == pytest.approx(FEATURES, abs=0.03)
 
 
 def test_with_dynamic_quantisation_an_image_is_not_swayed_by_its_batch(tmp_path):
-    model = quantised(network("y = Gemm(f, w, b)"), "dynamic", tmp_path)
+    model = quantised(network("y = Gemm(f, w, b)"), "dynamic", INPUTS, tmp_path)
     dark = IMAGES[:1] // 16
     assert np.array_equal(features(model, dark), features(model, np.vstack([dark, IMAGES]))[:1])

@@ -1,5 +1,7 @@
 """The small steps that graph edits are made of."""
 
+import graphlib
+import heapq
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
+from demur.errors import ModelError
 from demur.graph.wiring import inputs_of, needed_for
 from demur.runtime.session import Session
 
@@ -68,6 +71,37 @@ def replace_all(field: Any, items: Sequence[Any]) -> None:
     items = list(items)  # They may be the field's own.
     del field[:]
     field.extend(items)
+
+
+def sort_nodes(model: ModelProto) -> None:
+    """Put each node, in place, after those that it reads, and otherwise keep their order.
+
+    ONNX asks for this order and every edit relies on it, but onnxruntime runs a graph without it.
+
+    Raises:
+        ModelError: The nodes read each other in a circle.
+    """
+    nodes = model.graph.node
+    places = {name: place for place, node in enumerate(nodes) for name in node.output}
+    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    for place, node in enumerate(nodes):
+        sorter.add(place, *(places[name] for name in inputs_of(node) if name in places))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise ModelError(
+            "The network's nodes read each other in a circle: export it again."
+        ) from error
+
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    if order != sorted(order):
+        replace_all(nodes, [nodes[place] for place in order])
 
 
 def cut(model: ModelProto, outputs: Sequence[str], added: Sequence[NodeProto] = ()) -> ModelProto:

@@ -2,25 +2,17 @@
 
 import logging
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto
 
 from demur.errors import ModelError
-from demur.graph.editing import Nodes, probe
-from demur.graph.inputs import fixed_batch_size, resized_batch
+from demur.graph.affine import AffineMap, Features, NotAffineError, affine_map_behind
 from demur.graph.operators import AVERAGES, LINEAR_OPERATORS, LINK_FUNCTIONS, RESHAPES
-from demur.graph.wiring import (
-    attributes_of,
-    needed_for,
-    node_title,
-    output_names,
-    producers_of,
-    varying_tensors,
-)
+from demur.graph.tracing import TracedGraph
+from demur.graph.wiring import needed_for, node_title, output_names
 from demur.system.spelling import option
 
 _ANSWER_NAME = re.compile("logit|prob|score", re.IGNORECASE)
@@ -32,45 +24,31 @@ log = logging.getLogger("demur")
 class Head:
     """A network's last linear layer: logits = weights @ [features, 1]."""
 
-    source: str
-    """The tensor that the layer reads."""
-    convolutional: bool
+    features: tuple[Features, ...]
+    """They lie side by side, where the network joins several layers."""
     logits: str
     weights: NDArray[np.float32]
-    layer_output: str = ""
-    """The tensor that the layer writes, if the network has the layer."""
-
-    def features(self, nodes: Nodes) -> str:
-        """Add the nodes that make `source` a matrix, with a row for each image."""
-        tensor = self.source
-        if self.convolutional:
-            tensor = nodes.add("GlobalAveragePool", tensor)
-        return nodes.add("Flatten", tensor)
+    stands_in_for: NodeProto | None = None
+    """The node that is not linear, if the head is only an identity layer on the logits."""
 
 
-@dataclass(frozen=True)
-class _AffineStep:
-    """A node that adds, subtracts, multiplies by or divides by a constant."""
-
-    node: NodeProto
-    constant: str
-
-
-def find_head(model: ModelProto, batch: NDArray[np.uint8]) -> Head:
+def find_head(model: ModelProto, batch: NDArray[np.uint8], gives_logits: bool = False) -> Head:
     """Return the linear layer behind the output that most likely holds the answer.
 
     Args:
         model: A network that takes pixels.
         batch: Any images that the network can run on.
+        gives_logits: Whether the output is known to hold class scores, and not features.
 
     Raises:
-        ModelError: If no output comes from a linear layer with fixed weights.
+        ModelError: If no output comes from a linear layer with fixed weights, or from a softmax.
     """
+    graph = TracedGraph(model, batch)
     outputs = output_names(model)
     errors = []
     for output in _likeliest_first(model, outputs):
         try:
-            head = _head_behind(model, output, batch)
+            head = _head_behind(graph, output, gives_logits)
         except ModelError as error:
             errors.append(error)
             continue
@@ -82,7 +60,11 @@ def find_head(model: ModelProto, batch: NDArray[np.uint8]) -> Head:
 
 def sigmoid_after(model: ModelProto, head: Head) -> NodeProto | None:
     """Return a sigmoid that reads the head's logits on the way to any output, if there is one."""
-    reached = {head.layer_output or head.logits}
+    reached = {head.logits}
+    # An output of logits may be a copy of the tensor that the sigmoid reads.
+    for node in reversed(model.graph.node):
+        if node.op_type in RESHAPES and node.output[0] in reached:
+            reached.add(node.input[0])
     for node in needed_for(output_names(model), model.graph.node):
         if reached.isdisjoint(node.input):
             continue
@@ -91,33 +73,6 @@ def sigmoid_after(model: ModelProto, head: Head) -> NodeProto | None:
         if node.op_type not in LINEAR_OPERATORS and node.op_type != "Shape":
             reached.update(node.output)
     return None
-
-
-def linear_weights(
-    model: ModelProto, node: NodeProto, batch: NDArray[np.uint8]
-) -> NDArray[np.float32]:
-    """Return a linear layer's weights as [outputs, inputs + 1], with the bias last.
-
-    Raises:
-        ModelError: If the node is a convolution with a window or with groups.
-    """
-    parameters = [name for name in node.input[1:] if name]
-    matrix, *biases = _constant_values(model, parameters, batch)
-    attributes = attributes_of(node)
-    if node.op_type == "Conv":
-        has_window = matrix[0, 0].size > 1
-        if has_window or attributes.get("group", 1) > 1:
-            raise _no_head(node)
-        matrix = matrix.reshape(len(matrix), -1)
-    elif not attributes.get("transB"):
-        matrix = matrix.T
-
-    # Gemm computes alpha × input @ matrix + beta × bias.
-    matrix = matrix * attributes.get("alpha", 1)
-    bias = np.zeros(len(matrix))
-    if biases:
-        bias = bias + biases[0].ravel() * attributes.get("beta", 1)
-    return np.column_stack([matrix, bias]).astype(np.float32)
 
 
 def _likeliest_first(model: ModelProto, outputs: list[str]) -> list[str]:
@@ -129,109 +84,86 @@ def _likeliest_first(model: ModelProto, outputs: list[str]) -> list[str]:
     return named_as_answers + others
 
 
-def _head_behind(model: ModelProto, output: str, batch: NDArray[np.uint8]) -> Head:
-    """Walk back from an output to a linear layer, and fold the arithmetic between into it."""
-    producers = producers_of(model)
-    varying = varying_tensors(model)
+def _head_behind(graph: TracedGraph, output: str, gives_logits: bool) -> Head:
+    logits = _logits_behind(graph, output)
+    if not graph.is_vector(logits):
+        raise ModelError(
+            f"The network gives each image an array shaped {graph.value(logits).shape[1:]}, as a "
+            "detector or a segmenter does, and not one score for each class. Export a classifier, "
+            f"or the network up to its pooled features and use {option('new_head', True)}."
+        )
+    try:
+        found = affine_map_behind(graph, logits)
+    except NotAffineError as error:
+        is_behind_link = logits != output
+        if not (gives_logits or is_behind_link or error.reads_class_maps):
+            raise _no_head(error.node) from error
+        identity = AffineMap.identity(logits, graph.width(logits))
+        return replace(_as_head(identity, logits), stands_in_for=error.node)
+    return _as_head(found, logits)
+
+
+def _as_head(found: AffineMap, logits: str) -> Head:
+    weights = np.column_stack([*found.matrices.values(), found.bias]).astype(np.float32)
+    return Head(tuple(found.matrices), logits, weights)
+
+
+def _logits_behind(graph: TracedGraph, output: str) -> str:
+    """Return what the first of the link functions before an output reads, or else the output."""
     logits = output
-    steps: list[_AffineStep] = []
-    pooled = False
-
-    node = producers[output]
-    while node.op_type not in LINEAR_OPERATORS:
-        signals = [name for name in node.input if name in varying]
-        if not signals or signals[0] not in producers:
-            raise _no_head(node)
-        previous = producers[signals[0]]
-
-        if _is_link_function(node, previous):
-            _check_order_is_kept(model, steps, batch)
+    changes_answer = None
+    node = graph.producers.get(output)
+    while node is not None:
+        signals = graph.signals(node)
+        if _is_link_function(graph, node):
+            if changes_answer is not None:
+                raise _no_head(changes_answer)
             logits = signals[0]
-            steps = []
-        elif _is_affine(node, signals):
-            (constant,) = set(node.input) - varying
-            steps.append(_AffineStep(node, constant))
-        elif node.op_type in AVERAGES:
-            # Averaging commutes with a linear layer, so it may come on either side of one.
-            pooled = True
-        elif node.op_type == "Relu" and pooled and previous.op_type == "Conv":
-            # SqueezeNet rectifies its class maps before pooling, so no linear layer comes last.
-            return _identity_head(model, logits, batch)
-        elif node.op_type not in RESHAPES:
-            raise _no_head(node)
-        node = previous
-
-    if not varying.isdisjoint(node.input[1:]):
-        raise _no_head(node)
-    weights = linear_weights(model, node, batch)
-    for step in reversed(steps):
-        (constant_value,) = _constant_values(model, [step.constant], batch)
-        _fold_into(weights, step.node.op_type, constant_value)
-    return Head(
-        source=node.input[0],
-        convolutional=node.op_type == "Conv",
-        logits=logits,
-        weights=weights,
-        layer_output=node.output[0],
-    )
+        elif _joins_complement(graph, node):
+            signals = signals[1:]
+        elif len(signals) != 1:
+            break
+        elif node.op_type in ("Add", "Sub", "Mul", "Div"):
+            if not _keeps_order(graph, node):
+                changes_answer = node
+        elif node.op_type not in RESHAPES | AVERAGES:
+            break
+        node = graph.producers.get(signals[0])
+    return logits
 
 
-def _is_link_function(node: NodeProto, previous: NodeProto) -> bool:
+def _is_link_function(graph: TracedGraph, node: NodeProto) -> bool:
     if node.op_type == "Log":
-        return previous.op_type in LINK_FUNCTIONS
+        previous = graph.producers.get(node.input[0])
+        return previous is not None and previous.op_type in LINK_FUNCTIONS
     return node.op_type in LINK_FUNCTIONS
 
 
-def _is_affine(node: NodeProto, signals: list[str]) -> bool:
-    if node.op_type in ("Sub", "Div"):
-        return signals == node.input[:1]
-    return node.op_type in ("Add", "Mul") and len(signals) == 1
+def _joins_complement(graph: TracedGraph, node: NodeProto) -> bool:
+    """Return whether a node writes [1 − p, p], as scikit-learn's classifiers of two classes do."""
+    if node.op_type != "Concat" or len(graph.signals(node)) != 2:
+        return False
+    complement, probability = node.input[:2]
+    subtraction = graph.producers.get(complement)
+    if subtraction is None or subtraction.op_type != "Sub" or subtraction.input[1] != probability:
+        return False
+    return bool(np.all(graph.value(subtraction.input[0]) == 1))
 
 
-def _check_order_is_kept(
-    model: ModelProto, steps: list[_AffineStep], batch: NDArray[np.uint8]
-) -> None:
-    """Refuse arithmetic on probabilities that turns the answer round, such as 1 − p."""
-    for step in steps:
-        if step.node.op_type in ("Mul", "Div"):
-            (factors,) = _constant_values(model, [step.constant], batch)
-            if factors.min() < 0:
-                raise _no_head(step.node)
-
-
-def _fold_into(weights: NDArray[np.float32], operator: str, constant: NDArray[Any]) -> None:
-    """Change the weights, in place, so that the layer also does the arithmetic after it."""
-    if operator == "Add":
-        weights[:, -1] += constant.ravel()
-    elif operator == "Sub":
-        weights[:, -1] -= constant.ravel()
-    elif operator == "Mul":
-        weights *= constant.reshape(-1, 1)
-    else:
-        weights *= constant.reshape(-1, 1) ** -1
-
-
-def _identity_head(model: ModelProto, tensor: str, batch: NDArray[np.uint8]) -> Head:
-    """Return a head that takes a tensor's values as both the features and the logits."""
-    (values,) = probe(model, [tensor], batch)
-    if values.ndim < 2 or values[0].size != values.shape[1]:
-        raise ModelError(f"The network must end in pooled features, not in {values.shape[1:]}.")
-    width = values.shape[1]
-    weights = np.eye(width, width + 1, dtype=np.float32)
-    return Head(source=tensor, convolutional=False, logits=tensor, weights=weights)
-
-
-def _constant_values(
-    model: ModelProto, names: list[str], batch: NDArray[np.uint8]
-) -> list[NDArray[Any]]:
-    """Have the runtime work out constants, since exporters wrap them in transposes and casts."""
-    size = fixed_batch_size(model) or 1
-    return probe(model, names, resized_batch(batch, size))
+def _keeps_order(graph: TracedGraph, node: NodeProto) -> bool:
+    """Return whether arithmetic treats all probabilities alike, and does not turn them round."""
+    (signal,) = graph.signals(node)
+    if node.op_type in ("Sub", "Div") and node.input[0] != signal:
+        return False
+    (name,) = set(node.input) - {signal}
+    constant = graph.value(name).astype(float)
+    is_positive = node.op_type in ("Add", "Sub") or constant.min() > 0
+    return bool(is_positive and np.ptp(constant) == 0)
 
 
 def _no_head(node: NodeProto) -> ModelError:
     return ModelError(
-        f"The network's output comes through {node_title(node)}, "
-        "not from a linear layer with fixed weights. Export the float network up to its logits, "
-        f"or fit a layer to its output with {option('new_head', True)}."
+        f"The network's output comes through {node_title(node)}, not from a linear layer with "
+        "fixed weights. Export the network up to its logits, or use it as a backbone with "
+        f"{option('new_head', True)}."
     )

@@ -7,8 +7,10 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto
 
 from demur.errors import ModelError
+from demur.graph.affine import linear_weights
 from demur.graph.editing import Nodes
-from demur.graph.head import linear_weights
+from demur.graph.head import Head
+from demur.graph.tracing import TracedGraph
 from demur.graph.wiring import varying_tensors
 from demur.system.spelling import option
 
@@ -66,22 +68,28 @@ class InnerLayer:
 
 
 def find_inner_layers(
-    model: ModelProto, features: str, count: int, batch: NDArray[np.uint8]
+    model: ModelProto, head: Head, count: int, batch: NDArray[np.uint8]
 ) -> list[InnerLayer]:
-    """Return the fully connected layers that lead to `features`, from the last backwards.
+    """Return the fully connected layers that lead to the head, from the last backwards.
 
     Args:
         model: A network that takes pixels.
-        features: The tensor that the last layer reads.
+        head: Its last layer.
         count: The number of layers to find.
         batch: Any images that the network can run on.
 
     Raises:
         ModelError: If another kind of node comes before `count` layers are found.
     """
+    if count and len(head.features) > 1:
+        raise ModelError(
+            f"The network joins the layers of {len(head.features)} branches, so "
+            f"{option('layers')} can be at most 1."
+        )
+    graph = TracedGraph(model, batch)
     varying = varying_tensors(model)
     layers: list[InnerLayer] = []
-    output = features
+    output = head.features[0].tensor
     needed = {output}
     activation: list[NodeProto] = []
 
@@ -101,7 +109,7 @@ def find_inner_layers(
                 linear_output=node.output[0],
                 activation=activation,
                 output=output,
-                weights=linear_weights(model, node, batch),
+                weights=np.column_stack(linear_weights(graph, node)).astype(np.float32),
             )
             layers.append(layer)
             output = layer.source

@@ -10,7 +10,8 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from demur.errors import ModelError
 from demur.graph.editing import Nodes, copied, replace_all
-from demur.graph.wiring import attributes_of
+from demur.graph.versions import IR_VERSION_WITHOUT_WEIGHT_INPUTS
+from demur.graph.wiring import constant_tensors
 
 PIXELS = "demur/pixels"
 _FRAMES = "demur/frames"
@@ -19,7 +20,6 @@ _OFFSET = "demur/offset"
 
 _IMAGE_CHANNELS = (1, 3)
 _FRAME_PAIR_CHANNELS = (2, 6)
-_IR_VERSION_WITHOUT_WEIGHT_INPUTS = 4  # Before it, weights had to be listed as inputs too.
 
 Layout = Literal["nchw", "nhwc", "nhw", "flat"]
 
@@ -185,7 +185,7 @@ def with_pixel_input(
     nodes.add("Cast", tensor, to=source.element_type, output=source.name)
 
     result = copied(model)
-    result.ir_version = max(model.ir_version, _IR_VERSION_WITHOUT_WEIGHT_INPUTS)
+    result.ir_version = max(model.ir_version, IR_VERSION_WITHOUT_WEIGHT_INPUTS)
     replace_all(result.graph.node, [*nodes.made, *model.graph.node])
     replace_all(result.graph.input, [_pixel_input(source.batch, shape)])
     return result
@@ -209,7 +209,7 @@ def with_free_batch(model: ModelProto) -> ModelProto:
     This guesses which reshapes name the batch size, so the caller must check the result.
     """
     batch, *image_shape = _declared_lengths(model.graph.input[0])
-    constants = _constant_tensors(model)
+    constants = constant_tensors(model)
     result = copied(model)
     nodes = Nodes("batch")
     for node in result.graph.node:
@@ -259,16 +259,6 @@ def _inputs_without_weights(model: ModelProto) -> list[ValueInfoProto]:
 def _declared_lengths(source: ValueInfoProto) -> list[int]:
     """Return the length of each axis, which is 0 where it is free."""
     return [axis.dim_value for axis in source.type.tensor_type.shape.dim]
-
-
-def _constant_tensors(model: ModelProto) -> dict[str, TensorProto]:
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type == "Constant":
-            attributes = attributes_of(node)
-            if "value" in attributes:
-                constants[node.output[0]] = attributes["value"]
-    return constants
 
 
 def _pixel_input(batch: int | None, shape: tuple[int, ...]) -> ValueInfoProto:

@@ -75,7 +75,7 @@ def _averaging_matrix(length: int, cells: int) -> NDArray[np.float64]:
     return matrix
 
 
-def find_taps(model: ModelProto, features: str, batch: NDArray[np.uint8]) -> list[Tap]:
+def find_taps(model: ModelProto, features: list[str], batch: NDArray[np.uint8]) -> list[Tap]:
     """Return the pixels, then up to four tensors on the way to `features`, from shallow to deep."""
     _, height, width, channels = batch.shape
     pixels = Tap(PIXELS, (channels, height, width), channels_last=True)
@@ -88,9 +88,11 @@ def find_taps(model: ModelProto, features: str, batch: NDArray[np.uint8]) -> lis
     return [pixels, *hidden]
 
 
-def _tap_for_each_stage(model: ModelProto, features: str, batch: NDArray[np.uint8]) -> list[Tap]:
+def _tap_for_each_stage(
+    model: ModelProto, features: list[str], batch: NDArray[np.uint8]
+) -> list[Tap]:
     """Return the best tap of each stage that has a usable one."""
-    stages = _stages(cut(model, [features]))
+    stages = _stages(cut(model, features))
     if not stages:
         return []
     names = [name for stage in stages for name in stage]

@@ -2,7 +2,7 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, numpy_helper
 
 from demur.graph.editing import probe
 from demur.graph.inputs import fixed_batch_size, resized_batch
@@ -19,6 +19,7 @@ class TracedGraph:
         self.producers = producers_of(model)
         self._model = model
         self._batch = resized_batch(batch, fixed_batch_size(model) or len(batch))
+        self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self._values: dict[str, NDArray[np.generic]] = {}
 
         self._signals = {model.graph.input[0].name}
@@ -48,7 +49,10 @@ class TracedGraph:
     def value(self, name: str) -> NDArray[np.generic]:
         """Return the tensor's values for the trial batch."""
         if name not in self._values:
-            (values,) = probe(self._model, [name], self._batch)
+            if name in self._weights:
+                values = numpy_helper.to_array(self._weights[name])
+            else:
+                (values,) = probe(self._model, [name], self._batch)
             self._values[name] = np.asarray(values)
         return self._values[name]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 
 def producers_of(model: ModelProto) -> dict[str, NodeProto]:
@@ -53,6 +53,17 @@ def needed_for(outputs: Sequence[str], nodes: Sequence[NodeProto]) -> list[NodeP
 def attributes_of(node: NodeProto) -> dict[str, Any]:
     """Return a node's attributes as Python values."""
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def constant_tensors(model: ModelProto) -> dict[str, TensorProto]:
+    """Return the weights, and the values of the Constant nodes, by name."""
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Constant":
+            attributes = attributes_of(node)
+            if "value" in attributes:
+                constants[node.output[0]] = attributes["value"]
+    return constants
 
 
 def node_title(node: NodeProto) -> str:

@@ -104,3 +104,37 @@ def test_wrong_calibration_labels_stop_export_and_recalibration(
     with pytest.raises(demur.DemurError, match="check their labels"):
         demur.calibrate_bundle(mlp_bundle, shifted, tmp_path / "b")
     assert not (tmp_path / "b").exists()
+
+
+def diagnosed(network, examples, names, **options):
+    split = split_network(Source(networks.mlp_graph(network)), examples, options)
+    return trained_classes(split, Sets(examples, None), names, check_accuracy=True)
+
+
+@pytest.mark.parametrize("order", ["1234567890", "1023456789"])
+def test_a_wrong_order_and_a_wrong_scaling_are_found_together(order, mlp, mnist):
+    network = expecting(mlp, 2, -1)
+    right_order = ", ".join(map(repr, "0123456789"))
+    both = rf"\n  mean=\(0\.5,\), std=\(0\.5,\)\n.*another order.*suggest {right_order}\."
+    with pytest.raises(ModelError, match=both):
+        diagnosed(network, mnist[1000:1600], list(order))
+
+
+def test_a_scaling_that_only_reaches_chance_is_not_recommended(mlp, mnist):
+    examples = [example for example in mnist[1000:2000] if example.label in "01"]
+    network = copy.deepcopy(mlp)
+    network[3] = torch.nn.Linear(32, 2)
+    network[3].load_state_dict({name: x[:2] for name, x in mlp[3].state_dict().items()})
+    with pytest.raises(ModelError, match=r"another order.*suggest '0', '1'") as refusal:
+        diagnosed(network, examples, ["1", "0"])
+    assert "preprocessing" not in str(refusal.value)
+
+
+def test_a_lone_logit_is_named_after_the_class_that_it_rises_with(mlp, mnist):
+    examples = [example for example in mnist[1000:1400] if example.label in "01"]
+    network = copy.deepcopy(mlp)
+    network[3] = torch.nn.Linear(32, 1)
+    network[3].load_state_dict({name: x[:1] - x[1:2] for name, x in mlp[3].state_dict().items()})
+    assert diagnosed(network, examples, ["0"]).names == ["1", "0"]
+    unlabelled = [replace(example, label=None) for example in examples]
+    assert diagnosed(network, unlabelled, ["0"]).names == ["not 0", "0"]

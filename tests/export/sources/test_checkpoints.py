@@ -83,7 +83,7 @@ def test_other_frameworks_files_get_the_command_that_converts_them(tmp_path, mon
     for name in ("ultralytics", "ultralytics.nn", module.__name__):
         monkeypatch.setitem(sys.modules, name, module)
     torch.save({"model": module.Model()}, tmp_path / "best.pt")
-    (tmp_path / "net.keras").touch()
+    (tmp_path / "net.keras").write_bytes(b"weights")
     with pytest.raises(ModelError, match=r"yolo export model=\S+best.pt format=onnx"):
         open_model(tmp_path / "best.pt")
     with pytest.raises(ModelError, match=r"keras.*export\(.*net.onnx', format='onnx'"):

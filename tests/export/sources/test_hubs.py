@@ -220,3 +220,107 @@ def test_weights_that_the_checkpoint_lacks_are_not_made_up(tmp_path):
     network.save_pretrained(tmp_path, state_dict=state)
     with pytest.raises(ModelError, match=r"lacks 2 .*classifier\.bias"):
         open_model(f"hf:{tmp_path}")
+
+
+def library_logits(network):
+    pictures = [np.asarray(photo.resize((32, 32), Image.BILINEAR)) for photo in PHOTOS]
+    return network(torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2) / 127.5 - 1).logits
+
+
+def test_a_timm_repository_opens_as_hf_too(tmp_path):
+    pytest.importorskip("transformers")
+    saved_timm(tmp_path)
+    source = open_model(f"hf:{tmp_path}")
+    assert (source.names, source.output) == (["a", "b", "c"], "logits")
+    assert source.preprocessing == open_model(f"timm:{tmp_path}").preprocessing
+
+
+@pytest.mark.parametrize(
+    ("id2label", "names"),
+    [({2: "b", 1: "a", 10: "c"}, ["a", "b", "c"]), ({1: "LABEL_1", 2: "LABEL_2"}, None)],
+)
+def test_id2label_may_start_at_one(id2label, names, tmp_path):
+    saved_vit(tmp_path, id2label=id2label)
+    assert open_model(f"hf:{tmp_path}").names == names
+
+
+def test_one_logit_is_two_classes(tmp_path):
+    network = saved_vit(tmp_path, id2label={0: "defect"})
+    source = open_model(f"hf:{tmp_path}")
+    assert source.names == ["defect"]
+    assert_same(exported_logits(source).softmax(1)[:, 1:], library_logits(network).sigmoid())
+
+
+@pytest.mark.parametrize("base", ["ViTForImageClassification", "ViTModel"])
+@pytest.mark.parametrize("form", ["save_pretrained", "state_dict", "Lightning"])
+def test_hugging_face_with_ones_own_weights(base, form, tmp_path):
+    saved_vit(tmp_path / "base", base, id2label={0: "a", 1: "b"})
+    tuned = saved_vit(tmp_path / "tuned", num_labels=5)
+    weights = tmp_path / "tuned/model.safetensors"
+    if form != "save_pretrained":
+        state = tuned.state_dict(prefix="model." if form == "Lightning" else "")
+        weights = tmp_path / "tuned.ckpt"
+        torch.save({"state_dict": state} if form == "Lightning" else state, weights)
+    source = open_model(f"hf:{tmp_path / 'base'}", weights)
+    assert (source.names, source.retrained, source.output) == (None, True, "logits")
+    torch.testing.assert_close(source.network.network.state_dict(), tuned.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda state: state.pop("classifier.bias"), "lacks 1, such as classifier.bias"),
+        (lambda state: state.update({"extra.weight": torch.ones(1)}), "such as extra.weight"),
+        (lambda state: state.update({"vit.layernorm.bias": torch.ones(9)}), r"shaped \[9\]"),
+    ],
+)
+def test_hugging_face_weights_must_fit_exactly(change, cause, tmp_path):
+    state = saved_vit(tmp_path).state_dict()
+    change(state)
+    torch.save(state, tmp_path / "tuned.pth")
+    with pytest.raises(ModelError, match=f"do not fit.*{cause}"):
+        open_model(f"hf:{tmp_path}", tmp_path / "tuned.pth")
+
+
+def test_a_timm_backbone_gains_the_classifier_of_its_weights(tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet", num_classes=0), tmp_path)
+    assert open_model(f"timm:{tmp_path}").output == "features"
+    tuned = timm.create_model("test_resnet", num_classes=4).state_dict()
+    torch.save(tuned, tmp_path / "tuned.ckpt")
+    source = open_model(f"timm:{tmp_path}", tmp_path / "tuned.ckpt")
+    assert source.output == "logits"
+    torch.testing.assert_close(source.network.state_dict(), tuned)
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+def test_the_image_tower_of_a_text_and_image_model_is_a_backbone(family, tmp_path):
+    hf = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 24}
+    vision = sizes | {"image_size": 32, "patch_size": 16}
+    config = getattr(hf, f"{family}Config")(text_config=sizes, vision_config=vision)
+    network = hf.AutoModel.from_config(config).eval()
+    network.save_pretrained(tmp_path)
+    processor = hf.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+    processor.save_pretrained(tmp_path)
+
+    backbone = headless_network(open_model(f"hf:{tmp_path}"), EXAMPLES, {})
+    pixels = np.array([backbone.preprocessing.pixels(photo) for photo in PHOTOS])
+    found = Backbone(backbone.graph, backbone.layout).run(pixels).features
+    assert_same(found, network.vision_model(**processor(PHOTOS, return_tensors="pt")).pooler_output)
+
+
+@pytest.mark.parametrize("hub", ["hf", "timm"])
+def test_a_folder_with_a_placeholder_for_its_weights(hub, tmp_path):
+    (saved_vit if hub == "hf" else saved_timm)(tmp_path)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelError, match=r"model\.safetensors is only a Git LFS pointer"):
+        open_model(f"{hub}:{tmp_path}")
+
+
+@pytest.mark.parametrize("name", ["fcn_resnet50", "quantized_resnet50", "raft_small", "resnet5O"])
+def test_a_torchvision_name_that_is_no_classifier(name):
+    pytest.importorskip("torchvision")
+    with pytest.raises(ModelError, match=r"not one of torchvision's image classifiers.*resnet50"):
+        open_model(f"torchvision:{name}")

@@ -63,12 +63,14 @@ def add_backbone_outputs(
         head: Its last layer, which says where the features are.
         inner: The uncertain layers before that one.
     """
-    pixels, *hidden = find_taps(model, head.source, batch)
+    pixels, *hidden = find_taps(model, [part.tensor for part in head.features], batch)
     by_channel = nodes.constant([0, pixels.shape[0], -1], np.int64)
     nodes.add("Reshape", pixels.pooled(nodes), by_channel, output=THUMBNAIL)
     inner_outputs = [InnerOutputs(*layer.input_and_slopes(nodes)) for layer in inner]
 
-    nodes.add("Cast", head.features(nodes), to=onnx.TensorProto.FLOAT, output=HEAD_INPUT)
+    parts = [part.matrix(nodes) for part in head.features]
+    features = parts[0] if len(parts) == 1 else nodes.add("Concat", *parts, axis=1)
+    nodes.add("Cast", features, to=onnx.TensorProto.FLOAT, output=HEAD_INPUT)
     pooled = [tap.pooled(nodes) for tap in hidden]
     nodes.add("Concat", *pooled, HEAD_INPUT, axis=1, output=TAPS)
     feature_width = head.weights.shape[1] - 1

@@ -17,6 +17,7 @@ from demur.export.backbone.feature_graph import (
     checked_graph,
 )
 from demur.export.backbone.preparation import PreparedNetwork
+from demur.graph.affine import Features
 from demur.graph.editing import Nodes, cut, probe, shapes_of
 from demur.graph.head import Head, find_head
 from demur.graph.operators import LINEAR_OPERATORS
@@ -24,6 +25,7 @@ from demur.graph.wiring import varying_tensors
 from demur.images.sources import Pixels
 from demur.runtime.backbone import OUTPUT
 from demur.runtime.session import Outputs
+from demur.system.spelling import option
 
 _MAX_CHANNELS_LAST = 4
 
@@ -53,6 +55,11 @@ def regression_network(network: PreparedNetwork) -> RegressionNetwork:
         log.warning("Of the outputs %s, %r is taken as the answer.", [answer, *others], answer)
     model = cut(network.model, [answer])
     (expected,) = probe(model, [answer], batch)
+    if not isinstance(expected, np.ndarray) or not np.issubdtype(expected.dtype, np.number):
+        raise ModelError(
+            f"The output {answer!r} holds labels, not numbers, so the network is a classifier: "
+            f"leave out {option('task')}."
+        )
 
     nodes = Nodes("outputs")
     if expected.ndim == 4 and expected.shape[3] <= _MAX_CHANNELS_LAST < expected.shape[1]:
@@ -114,4 +121,5 @@ def _bottleneck(model: onnx.ModelProto, batch: Pixels) -> Head:
 
     source = min(reversed(candidates), key=lambda name: math.prod(shapes[name][2:]))
     _, channels, *places = shapes[source]
-    return Head(source, bool(places), source, np.zeros((0, channels + 1), np.float32))
+    features = Features(source, "map" if places else "none")
+    return Head((features,), source, np.zeros((0, channels + 1), np.float32))

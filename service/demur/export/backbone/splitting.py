@@ -1,5 +1,6 @@
 """Split a classifier into a backbone and its last layers."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +19,18 @@ from demur.export.backbone.feature_graph import (
 from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.preprocessing import for_new_head
 from demur.export.sources.source import Source
+from demur.graph.affine import Features
+from demur.graph.decisions import with_scores_as_outputs
+from demur.graph.dequantisation import with_float_last_layers
 from demur.graph.editing import Nodes, probe
 from demur.graph.head import Head, find_head, sigmoid_after
 from demur.graph.inner_layers import find_inner_layers
 from demur.graph.last_layers import without_last_layers
-from demur.graph.wiring import node_title
+from demur.graph.wiring import node_title, output_names
 from demur.runtime.session import Outputs
 from demur.system.spelling import option
+
+log = logging.getLogger("demur")
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class SplitNetwork:
     """Of the uncertain layers, from the last back."""
     stated: frozenset[str]
     """The fields of the preprocessing that whoever trained the weights gave."""
+    has_one_logit: bool
+    """Whether its two classes stand for a single logit, which rises with the second."""
 
 
 def split_network(
@@ -57,13 +65,24 @@ def split_network(
     Raises:
         ModelError: It has no such layers, or does not give each image one class.
     """
+    if source.output == "features":
+        raise ModelError(
+            "The network is a backbone: it gives features, and has no layer that gives class "
+            f"scores. Fit one to your classes with {option('new_head', True)}."
+        )
     network = prepare_network(source, examples, options, passes)
-    model = network.model
     batch = network.batch
-    head = find_head(model, batch)
+    model = with_float_last_layers(with_scores_as_outputs(network.model), batch)
+    head = find_head(model, batch, gives_logits=source.output == "logits")
     _check_one_class_an_image(source, model, head)
+    if head.stands_in_for is not None:
+        log.warning(
+            "The logits come through %s, not straight from a linear layer, so an identity layer on "
+            "them stands in for the last one.",
+            node_title(head.stands_in_for),
+        )
     (logits,) = probe(model, [head.logits], batch)
-    inner = find_inner_layers(model, head.source, layers - 1, batch)
+    inner = find_inner_layers(model, head, layers - 1, batch)
     nodes = Nodes("outputs")
     layout = add_backbone_outputs(nodes, model, batch, head, inner)
 
@@ -74,7 +93,8 @@ def split_network(
 
     graph = checked_graph(model, batch, layout.output_names, nodes, check)
     weights = [_row_for_each_class(head), *(layer.weights for layer in inner)]
-    return SplitNetwork(FeatureGraph(graph, network.preprocessing, layout), weights, network.stated)
+    backbone = FeatureGraph(graph, network.preprocessing, layout)
+    return SplitNetwork(backbone, weights, network.stated, has_one_logit=len(head.weights) == 1)
 
 
 def headless_network(
@@ -86,12 +106,17 @@ def headless_network(
     """
     network = prepare_network(for_new_head(source, options), examples, options, passes)
     batch = network.batch
-    classes = len(source.names) if source.names else None
-    model, features = without_last_layers(network.model, batch, classes)
+    model = with_scores_as_outputs(network.model)
+    if source.output == "features":
+        features = output_names(model)[0]
+    else:
+        classes = len(source.names) if source.names else None
+        model, features = without_last_layers(model, batch, classes)
     (expected,) = probe(model, [features], batch)
-    no_rows = np.zeros((0, expected.shape[1] + 1), np.float32)
+    no_rows = np.zeros((0, expected[0].size + 1), np.float32)
+    no_head = Head((Features(features),), features, no_rows)
     nodes = Nodes("outputs")
-    layout = add_backbone_outputs(nodes, model, batch, Head(features, False, features, no_rows), [])
+    layout = add_backbone_outputs(nodes, model, batch, no_head, [])
 
     def check(outputs: Outputs) -> None:
         check_equal(layout.read(outputs).features.numpy(), expected, "its graph with features")

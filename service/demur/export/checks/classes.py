@@ -4,6 +4,7 @@ import logging
 import re
 
 from demur.datasets.example import Example
+from demur.datasets.label_text import normalised
 from demur.datasets.labels import FOREIGN, Classes, possible_names, quote_some, usual_spellings
 from demur.errors import DataError
 from demur.export.backbone.splitting import SplitNetwork
@@ -38,6 +39,8 @@ def trained_classes(
         ModelError: The preprocessing or the order of the classes seems wrong.
     """
     labels = sets.labels
+    if network.has_one_logit and names is not None and len(names) == 1:
+        names = _with_negative_class(names[0], labels)
     candidates = _candidate_classes(sets, names, outputs=len(network.weights[0]))
     candidates[0].indices(labels)  # Fail before the long part.
     if not labels:
@@ -78,6 +81,14 @@ def new_classes(sets: Sets, names: list[str] | None) -> Classes:
     classes.indices(sets.labels)  # The calibration images' labels must name classes too.
     check_every_class_present(classes, set(classes.indices_of(sets.data).tolist()))
     return classes
+
+
+def _with_negative_class(positive: str, labels: set[str]) -> list[str] | None:
+    """Name both classes of a lone logit. None leaves that to the labels, if they lack its name."""
+    others = {label for label in labels if normalised(label) != normalised(positive)}
+    if len(others) > 1:
+        return None
+    return [others.pop() if others else f"not {positive}", positive]
 
 
 def _candidate_classes(sets: Sets, names: list[str] | None, outputs: int) -> list[Classes]:

@@ -4,7 +4,9 @@ import logging
 import math
 import random
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -16,7 +18,13 @@ from demur.datasets.labels import FOREIGN, UNLABELLED, Classes
 from demur.errors import DemurError, ModelError
 from demur.evaluation.metrics import sign_test
 from demur.export.backbone.splitting import SplitNetwork
-from demur.export.checks.alternatives import changed, options_for, usual_geometries, usual_scalings
+from demur.export.checks.alternatives import (
+    Change,
+    changed,
+    options_for,
+    usual_geometries,
+    usual_scalings,
+)
 from demur.graph.inputs import set_scaling
 from demur.images.preprocessing import Preprocessing
 from demur.images.sources import Pixels
@@ -32,12 +40,24 @@ _LEAST_GAIN = 8
 _FEWEST_FOR_A_SWAP = 5
 _SHARE_FOR_A_SWAP = 0.7
 _SWAPS_NAMED = 3
+_MOST_CLASSES_LISTED = 20
+_MOST_MISTAKES_THAT_SHOW_ORDER = 0.4
 _LEAST_SKILL = 0.1
 """How much of the way from chance to perfection the accuracy must go."""
 
 Indices = NDArray[np.intp]
 
 log = logging.getLogger("demur")
+
+
+class _Attempt(NamedTuple):
+    """How the network does under one preprocessing, and one order of the classes."""
+
+    preprocessing: Preprocessing
+    labels: Indices
+    """The output that should win for each image."""
+    wrong: NDArray[np.bool_]
+    log_loss: float
 
 
 class Trial:
@@ -74,6 +94,9 @@ class Trial:
     def check_preprocessing(self, classes: Classes, scaling: bool, geometry: bool) -> None:
         """Stop if one of the usual ways to preprocess clearly beats the default.
 
+        A wrong order of the classes hides the right preprocessing, and favours any under which the
+        network merely guesses, so the two are tried together.
+
         Args:
             classes: The network's.
             scaling: Whether to try other pixel values and channel orders.
@@ -86,21 +109,29 @@ class Trial:
         labels = classes.indices_of(self._examples)
         scalings = usual_scalings(default) if scaling else []
         geometries = usual_geometries(default) if geometry else []
-        best = default
         # A wrong fit can favour a wrong scaling, so the scalings get a second turn.
-        for changes in (scalings, geometries, scalings):
-            rivals = [changed(best, change) for change in changes]
-            best = self._winner(best, rivals, labels)
-        if best == default:
-            return
+        turns = (scalings, geometries, scalings)
+        best = self._search(turns, labels, reorder=False)
+        if np.bincount(labels).max() >= _FEWEST_FOR_A_SWAP:
+            reordered = self._search(turns, labels, reorder=True)
+            if sign_test(reordered.wrong, best.wrong, _CLEAR_WIN):
+                best = reordered
 
+        predicted = self._predicted(best.preprocessing)
+        if best.preprocessing == default or _is_near_chance(predicted, best.labels, classes):
+            return
         before = np.mean(self._predicted(default) == labels)
-        after = np.mean(self._predicted(best) == labels)
+        after = np.mean(~best.wrong)
         scale = Fraction(default.scale).limit_denominator(1000)
+        remedy = options_for(best.preprocessing, default)
+        order = ""
+        if (best.labels != labels).any():
+            advice = _order_advice(predicted, labels, classes)
+            order = f"and the classes in another order. {advice}\n"
         raise ModelError(
             f"The network is right on {before:.1%} of {len(self):,} images with the default "
-            f"preprocessing, and on {after:.1%} with\n  {options_for(best, default)}\n"
-            "Export again with those options, or with the ones that it was trained with. "
+            f"preprocessing, and on {after:.1%} with\n  {remedy}\n"
+            f"{order}Export again with those options, or with the ones that it was trained with. "
             f"To insist on the default, give {options(scale=scale, fit=default.fit)}."
         )
 
@@ -108,27 +139,34 @@ class Trial:
         """Raise ModelError if the answers bear little or the wrong relation to the labels."""
         check_answers(self._predicted(self._default), classes.indices_of(self._examples), classes)
 
-    def _winner(
-        self, current: Preprocessing, rivals: list[Preprocessing], labels: Indices
-    ) -> Preprocessing:
-        """Return the best of the rivals that clearly beat `current`, or else `current`."""
-        wrong = self._predicted(current) != labels
-        mistakes = np.flatnonzero(wrong)
-        if len(mistakes) < _LEAST_GAIN:
-            return current
+    def _search(self, turns: Sequence[list[Change]], labels: Indices, reorder: bool) -> _Attempt:
+        """Start from the default, and in each turn take the best change that is a clear gain."""
+        best = self._attempt(self._default, labels, reorder)
+        for changes in turns:
+            rivals = [changed(best.preprocessing, change) for change in changes]
+            # Where the answers are mostly wrong, they say nothing of the order under a rival.
+            if not reorder or best.wrong.mean() < _MOST_MISTAKES_THAT_SHOW_ORDER:
+                rivals = [rival for rival in rivals if self._mends(rival, best)]
+            attempts = [self._attempt(rival, labels, reorder) for rival in rivals]
+            winners = [one for one in attempts if sign_test(one.wrong, best.wrong, _CLEAR_WIN)]
+            best = min(winners, key=lambda one: (one.wrong.sum(), one.log_loss), default=best)
+        return best
 
-        losses = {}
-        for rival in rivals:
-            # Most rivals fall at the first, cheap hurdle: mending the present mistakes.
-            mended = self._logits(rival, mistakes).argmax(1) == labels[mistakes]
-            if mended.sum() < _LEAST_GAIN:
-                continue
-            log_probabilities = special.log_softmax(self._logits(rival), axis=1)
-            rival_wrong = log_probabilities.argmax(1) != labels
-            if sign_test(rival_wrong, wrong, _CLEAR_WIN):
-                log_loss = -log_probabilities[np.arange(len(self)), labels].sum()
-                losses[rival] = (rival_wrong.sum(), log_loss)
-        return min(losses, key=lambda rival: losses[rival], default=current)
+    def _mends(self, rival: Preprocessing, current: _Attempt) -> bool:
+        """Return whether a rival mends enough mistakes. Most fall at this first, cheap hurdle."""
+        mistakes = np.flatnonzero(current.wrong)
+        if len(mistakes) < _LEAST_GAIN:
+            return False
+        mended = self._logits(rival, mistakes).argmax(1) == current.labels[mistakes]
+        return bool(mended.sum() >= _LEAST_GAIN)
+
+    def _attempt(self, preprocessing: Preprocessing, labels: Indices, reorder: bool) -> _Attempt:
+        log_probabilities = special.log_softmax(self._logits(preprocessing), axis=1)
+        predicted = log_probabilities.argmax(1)
+        if reorder:
+            labels = _true_outputs(predicted, labels, log_probabilities.shape[1])[labels]
+        log_loss = -log_probabilities[np.arange(len(self)), labels].sum()
+        return _Attempt(preprocessing, labels, predicted != labels, log_loss)
 
     def _predicted(self, preprocessing: Preprocessing) -> Indices:
         return np.asarray(self._logits(preprocessing).argmax(1))
@@ -180,15 +218,14 @@ def check_answers(predicted: Indices, labels: Indices, classes: Classes) -> None
     predicted = predicted[labelled]
     labels = labels[labelled]
     accuracy = np.mean(predicted == labels)
-    chance = _chance_accuracy(predicted, labels, len(classes.names))
     swaps = _swaps(predicted, labels, classes)
 
     if len(swaps) > 1:
         cause = (
-            f"{', '.join(swaps[:_SWAPS_NAMED])}. The classes seem to be in another order: "
-            f"name the outputs, one a line, in a file given with {option('labels')}."
+            f"{', '.join(swaps[:_SWAPS_NAMED])}. The classes seem to be in another order. "
+            f"{_order_advice(predicted, labels, classes)}"
         )
-    elif accuracy <= chance + _LEAST_SKILL * (1 - chance):
+    elif _is_near_chance(predicted, labels, classes):
         cause = (
             "that is near chance. Check the labels, that the trained weights were loaded "
             f"({option('weights')}), and that the preprocessing is the one used in training."
@@ -208,13 +245,54 @@ def check_answers(predicted: Indices, labels: Indices, classes: Classes) -> None
 def _swaps(predicted: Indices, labels: Indices, classes: Classes) -> list[str]:
     """Describe the classes that mostly come out as another. Those with one answer count once."""
     names = classes.names
-    by_answer = {}
-    for label in np.unique(labels):
+    by_answer = {
+        answer: f"{names[label]!r} comes out as {names[answer]!r}"
+        for label, answer in _usual_answers(predicted, labels).items()
+        if answer != label
+    }
+    return list(by_answer.values())
+
+
+def _usual_answers(predicted: Indices, labels: Indices) -> dict[int, int]:
+    """Return the answer that most of a class's images get, for each class that has one."""
+    usual = {}
+    for label in np.unique(labels).tolist():
         answers = predicted[labels == label]
         answer, count = Counter(answers.tolist()).most_common(1)[0]
-        if answer != label and count >= max(_FEWEST_FOR_A_SWAP, _SHARE_FOR_A_SWAP * len(answers)):
-            by_answer[answer] = f"{names[label]!r} comes out as {names[answer]!r}"
-    return list(by_answer.values())
+        if count >= max(_FEWEST_FOR_A_SWAP, _SHARE_FOR_A_SWAP * len(answers)):
+            usual[label] = answer
+    return usual
+
+
+def _true_outputs(predicted: Indices, labels: Indices, classes: int) -> Indices:
+    """Return each class's output, moving the classes that have another's answer to themselves."""
+    usual = _usual_answers(predicted, labels)
+    claims = Counter(usual.values())
+    moves = {label: answer for label, answer in usual.items() if claims[answer] == 1}
+    moves = {label: answer for label, answer in moves.items() if answer != label}
+    outputs = np.arange(classes)
+    if len(moves) > 1:  # One class alone may only be hard to tell from another.
+        displaced = sorted(set(moves.values()) - moves.keys())
+        vacated = sorted(moves.keys() - set(moves.values()))
+        outputs[list(moves)] = list(moves.values())
+        outputs[displaced] = vacated
+    return outputs
+
+
+def _order_advice(predicted: Indices, labels: Indices, classes: Classes) -> str:
+    advice = f"Name the outputs, one a line, in a file given with {option('labels')}."
+    if len(classes.names) > _MOST_CLASSES_LISTED:
+        return advice
+    outputs = _true_outputs(predicted, labels, len(classes.names))
+    if np.array_equal(outputs[labels], labels):
+        return advice
+    names = [repr(classes.names[index]) for index in np.argsort(outputs)]
+    return f"{advice} The answers suggest {', '.join(names)}."
+
+
+def _is_near_chance(predicted: Indices, labels: Indices, classes: Classes) -> bool:
+    chance = _chance_accuracy(predicted, labels, len(classes.names))
+    return bool(np.mean(predicted == labels) <= chance + _LEAST_SKILL * (1 - chance))
 
 
 def _chance_accuracy(predicted: Indices, labels: Indices, classes: int) -> float:

@@ -1,5 +1,7 @@
 """Load people's own weights into a network, strictly and without running the file's code."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from demur.errors import ModelError
+from demur.export.sources.downloads import check_whole, cut_off_error
 
 # A Lightning module keeps its loss, and so any class weights, beside its layers.
 _LOSS_PREFIXES = ("criterion.", "loss.", "loss_fn.")
@@ -33,21 +36,52 @@ def load_weights(network: nn.Module, path: Path) -> None:
         ModelError: The file holds no weights that are safe to read, or several sets of them, or
             they do not fit the network.
     """
-    tensors = dict(_named_tensors(_read_checkpoint(path)))
-    if not tensors:
-        raise _no_weights_error(path)
-    state = _matching_state(tensors, network, path)
-    state = {key: tensor for key, tensor in state.items() if not key.startswith(_LOSS_PREFIXES)}
+    state = matching_state(read_tensors(path), network, path)
     _resize_heads(network, state)
     try:
         network.load_state_dict(state)
     except RuntimeError as error:
         mismatches = [line.strip() for line in str(error).splitlines()[1:]]
-        summary = " ".join(mismatches[:_MOST_MISMATCHES_SHOWN])
+        raise misfit_error(path, " ".join(mismatches[:_MOST_MISMATCHES_SHOWN])) from error
+
+
+def read_tensors(path: Path) -> StateDict:
+    """Return every tensor in a checkpoint, or raise a ModelError if none can be read safely."""
+    tensors = dict(_named_tensors(_read_checkpoint(path)))
+    if not tensors:
+        raise _no_weights_error(path)
+    return tensors
+
+
+def matching_state(tensors: StateDict, network: nn.Module, path: Path) -> StateDict:
+    """Return the tensors that match the network best, without the prefix that they share.
+
+    Checkpoints and wrappers put the weights under a prefix, such as `state_dict.model.`.
+
+    Raises:
+        ModelError: The file at `path`, which the tensors are from, holds several such sets.
+    """
+    wanted = network.state_dict().keys()
+    matches = Counter(
+        prefix for key in tensors for prefix in _prefixes(key) if key[len(prefix) :] in wanted
+    )
+    most = max(matches.values(), default=0)
+    best = [prefix for prefix, count in matches.items() if count == most] or [""]
+    if len(best) > 1 and _holds_same_keys(tensors, best):
         raise ModelError(
-            f"The weights in {path} do not fit the network. {summary[:_MOST_CHARACTERS_SHOWN]} "
-            "If you changed its layers, build it in a function and give that as module:callable."
-        ) from error
+            f"{path} holds several sets of weights, under {' and '.join(best)}: save the one to "
+            "serve in a file of its own."
+        )
+    state = _under_prefix(tensors, best[0])
+    return {key: tensor for key, tensor in state.items() if not key.startswith(_LOSS_PREFIXES)}
+
+
+def misfit_error(path: Path, details: str) -> ModelError:
+    """Return the error for weights that are another network's."""
+    return ModelError(
+        f"The weights in {path} do not fit the network. {details[:_MOST_CHARACTERS_SHOWN]} "
+        "If you changed its layers, build it in a function and give that as module:callable."
+    )
 
 
 def pickled_classes(path: Path) -> list[str]:
@@ -59,6 +93,9 @@ def pickled_classes(path: Path) -> list[str]:
 
 
 def _read_checkpoint(path: Path) -> Any:
+    check_whole(path)
+    if path.is_dir():
+        raise ModelError(f"{path} is a folder: name the weights file in it.")
     if not path.is_file():
         raise ModelError(f"The weights file {path} does not exist.")
     try:
@@ -71,6 +108,9 @@ def _read_checkpoint(path: Path) -> Any:
         with torch.serialization.safe_globals(placeholders):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
+        # The format from before zip files has no index that would have shown this.
+        if isinstance(error, EOFError) or "unexpected EOF" in str(error):
+            raise cut_off_error(path) from error
         # Unpickling raises many types. Their text is left out, as it advises trusting the file.
         raise _no_weights_error(path) from error
 
@@ -84,29 +124,15 @@ def _named_tensors(value: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]
             yield from _named_tensors(inner, f"{prefix}{key}.")
 
 
-def _matching_state(tensors: StateDict, network: nn.Module, path: Path) -> StateDict:
-    """Return the tensors that match the network best, without the prefix that they share.
+def _prefixes(key: str) -> list[str]:
+    """Return "", "a." and "a.b." for the key "a.b.c"."""
+    return ["", *(key[: dot.end()] for dot in re.finditer(r"\.", key))]
 
-    Checkpoints and wrappers put the weights under a prefix, such as `state_dict.model.`.
-    """
-    wanted = network.state_dict().keys()
-    first_key = next(iter(wanted), "")
-    prefixes = [
-        key.removesuffix(first_key)
-        for key in tensors
-        if key == first_key or key.endswith(f".{first_key}")
-    ]
-    if not prefixes:
-        return tensors
 
-    states = {prefix: _under_prefix(tensors, prefix) for prefix in prefixes}
-    complete = [prefix for prefix, state in states.items() if wanted <= state.keys()]
-    if len(complete) > 1:
-        raise ModelError(
-            f"{path} holds several sets of weights, under {' and '.join(complete)}: save the one "
-            "to serve in a file of its own."
-        )
-    return max(states.values(), key=lambda state: len(wanted & state.keys()))
+def _holds_same_keys(tensors: StateDict, prefixes: list[str]) -> bool:
+    """Return whether the prefixes hold copies of one network. The empty one holds all others."""
+    key_sets = {frozenset(_under_prefix(tensors, prefix)) for prefix in prefixes if prefix}
+    return len(key_sets) == 1
 
 
 def _under_prefix(tensors: StateDict, prefix: str) -> StateDict:

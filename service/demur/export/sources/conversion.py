@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from demur.errors import ModelError
+from demur.export.sources.source import check_size
 from demur.system.spelling import option
 
 _EXAMPLE_BATCH_SIZE = 2  # A batch of one would be taken for a fixed size.
@@ -47,6 +48,8 @@ def convert_module(
         ModelError: The module accepts none of the shapes, or cannot be converted.
     """
     module = copy.deepcopy(module).to("cpu", torch.float32).eval()
+    # With gradients, attention is traced with other strides than it is then converted with.
+    module.requires_grad_(False)
     candidates = [module]
     if frames > 1:
         candidates.append(_TwoArguments(module).eval())
@@ -105,6 +108,8 @@ def _export(
         raise ModelError(f"torch.onnx.export cannot convert the network: {first_line}") from error
 
     assert program is not None
+    weights = [value.const_value for value in program.model.graph.initializers.values()]
+    check_size(sum(tensor.nbytes for tensor in weights if tensor is not None))
     model: onnx.ModelProto = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of this computer in them.

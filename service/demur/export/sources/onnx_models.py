@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from demur.errors import ModelError
+from demur.export.sources.external_data import load_external_data
 from demur.export.sources.source import Source
+from demur.graph.decisions import class_names_in
+from demur.graph.editing import sort_nodes
 from demur.graph.versions import OLDEST_THAT_RUNS, with_opset_at_least
 
 _NAME_KEYS = ("names", "labels", "classes", "class_names", "id2label")
@@ -29,16 +31,25 @@ _PIXEL_RANGES: dict[str, dict[str, Any]] = {
 def open_onnx(path: Path) -> Source:
     """Open an ONNX file, or raise a ModelError if it cannot be read."""
     try:
-        network = onnx.load(path)
-    except (OSError, DecodeError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"{path} is not a readable ONNX file: {error}") from error
-    if network.functions:  # They would hide their layers.
-        network = onnx.inliner.inline_local_functions(network)
+        network = onnx.load(path, load_external_data=False)
+    except DecodeError as error:
+        raise _not_onnx_error(path) from error
+    if not network.graph.node or not network.opset_import:  # It may end between two fields.
+        raise _not_onnx_error(path)
+    load_external_data(network, path)
+    sort_nodes(network)
     network = with_opset_at_least(network, OLDEST_THAT_RUNS)
 
     metadata = {entry.key: _parse_literal(entry.value) for entry in network.metadata_props}
     preprocessing = _standard_preprocessing(network) | _exporters_preprocessing(metadata)
-    return Source(network, preprocessing, _class_names(metadata))
+    return Source(network, preprocessing, _class_names(metadata) or class_names_in(network))
+
+
+def _not_onnx_error(path: Path) -> ModelError:
+    return ModelError(
+        f"{path} is not a readable ONNX file: it is cut off, damaged, or in another format. "
+        "Download or export it again."
+    )
 
 
 def _parse_literal(text: str) -> Any:

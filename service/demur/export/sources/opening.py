@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from demur.errors import ModelError
-from demur.export.sources.checkpoints import load_weights, pickled_classes
+from demur.export.sources.checkpoints import load_weights
+from demur.export.sources.downloads import check_whole
 from demur.export.sources.onnx_models import open_onnx
+from demur.export.sources.other_formats import conversion_advice
 from demur.export.sources.source import Source
 from demur.export.sources.timm_models import open_timm
 from demur.export.sources.torchvision_models import open_torchvision
@@ -35,27 +37,25 @@ def open_model(model: Model, weights: str | PathLike[str] | None = None) -> Sour
     Raises:
         ModelError: The network cannot be opened, or the weights cannot be loaded into it.
     """
-    if isinstance(model, nn.Module):
-        source = Source(model)
-    else:
-        source = _open_reference(str(model), pretrained=weights is None)
-    if weights is None:
-        return source
-
-    if not isinstance(source.network, nn.Module):
-        raise ModelError(f"{model} holds its own weights: leave out {option('weights')}.")
-    load_weights(source.network, Path(weights))
-    return replace(source, retrained=True)
-
-
-def _open_reference(reference: str, pretrained: bool) -> Source:
-    hub, colon, name = reference.partition(":")
+    checkpoint = None if weights is None else Path(weights)
+    hub, colon, name = str(model).partition(":")
     if colon and hub in _HUBS:
-        return _HUBS[hub](name, pretrained)
+        source = _HUBS[hub](name, checkpoint)
+    else:
+        source = Source(model) if isinstance(model, nn.Module) else _open_reference(str(model))
+        if checkpoint is not None:
+            if not isinstance(source.network, nn.Module):
+                raise ModelError(f"{model} holds its own weights: leave out {option('weights')}.")
+            load_weights(source.network, checkpoint)
+    return replace(source, retrained=checkpoint is not None)
+
+
+def _open_reference(reference: str) -> Source:
     path = Path(reference)
+    check_whole(path)
     if path.exists():
         return _open_file(path)
-    if colon:
+    if ":" in reference:
         return Source(_build_module(reference))
     raise ModelError(f"The model {reference} does not exist.")
 
@@ -66,7 +66,7 @@ def _open_file(path: Path) -> Source:
         return open_onnx(path)
     if suffix == ".pt2":
         return Source(_load_program(path))
-    raise ModelError(_conversion_advice(path))
+    raise ModelError(conversion_advice(path))
 
 
 def _load_program(path: Path) -> torch.export.ExportedProgram:
@@ -75,27 +75,6 @@ def _load_program(path: Path) -> torch.export.ExportedProgram:
             return torch.export.load(path)
     except Exception as error:
         raise ModelError(f"{path} was not written by torch.export.save: {error}") from error
-
-
-def _conversion_advice(path: Path) -> str:
-    """Return what to do with a model in a form that cannot be opened."""
-    if path.is_dir():
-        return f"{path} is a folder: name the library that saved it, as in hf:{path} or timm:{path}"
-    if path.suffix.lower() in (".keras", ".h5"):
-        script = (
-            f"import keras; m = keras.saving.load_model({str(path)!r}); "
-            "m(keras.ops.zeros((1, *m.input_shape[1:]))); "  # It must have run once.
-            f"m.export({str(path.with_suffix('.onnx'))!r}, format='onnx')"
-        )
-        return (
-            f'Convert the Keras model to ONNX first, with tf2onnx installed: python -c "{script}"'
-        )
-    if any(name.startswith("ultralytics.") for name in pickled_classes(path)):
-        return f"Convert the YOLO model to ONNX first: yolo export model={path} format=onnx"
-    return (
-        f"{path} is neither an .onnx nor a .pt2 file. For PyTorch weights, name the network: "
-        f"demur export timm:NAME, torchvision:NAME or module:callable --weights {path}"
-    )
 
 
 def _build_module(reference: str) -> nn.Module:

@@ -1,13 +1,16 @@
 """A network, with what its author states about it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 import torch
 from torch import nn
 
+from demur.errors import ModelError
+
 Network = onnx.ModelProto | torch.export.ExportedProgram | nn.Module
+Output = Literal["logits", "features"]
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,14 @@ class Source:
     """False if `preprocessing` does not resize and crop as the author's own transform does."""
     problem_type: str | None = None
     """What the network was trained for, in the words of transformers."""
+    output: Output | None = None
+    """What the network gives, if its library says."""
+
+
+def check_size(weight_bytes: int) -> None:
+    """Raise ModelError if a network's weights are more than one ONNX graph can hold."""
+    if weight_bytes >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise ModelError(
+            f"The network's weights take {weight_bytes / 2**30:.1f} GB, and a bundle's graph must "
+            "be under 2 GB. Use a smaller network, or an ONNX file of this one in int8."
+        )

@@ -7,22 +7,37 @@ import numpy as np
 from PIL import Image
 
 from demur.errors import ModelError
+from demur.export.sources.checkpoints import load_weights, matching_state, read_tensors
+from demur.export.sources.downloads import check_weights_in
 from demur.export.sources.hubs import import_library
-from demur.export.sources.source import Source
+from demur.export.sources.source import Output, Source
 from demur.export.sources.transforms import checked_against
 
 
-def open_timm(name: str, pretrained: bool) -> Source:
+def open_timm(name: str, weights: Path | None) -> Source:
     """Open a network by its name in timm, its repository on the Hugging Face Hub, or its folder.
+
+    Args:
+        name: Any of those.
+        weights: A checkpoint to load in place of the published weights.
 
     Raises:
         ModelError: timm is not installed, or cannot load the network.
     """
     timm = import_library("timm")
     try:
-        network = timm.create_model(_reference(name), pretrained=pretrained)
+        network = timm.create_model(_reference(name), pretrained=weights is None)
+    except KeyError as error:  # Its config.json names no architecture of timm's.
+        raise ModelError(
+            f"timm cannot load {name!r}: its configuration lacks {error}. If transformers saved "
+            f"it, give it as hf:{name}."
+        ) from error
     except Exception as error:
+        check_weights_in(Path(name))
         raise ModelError(f"timm cannot load {name!r}: {error}") from error
+    if weights is not None:
+        _fit_classifier_to(network, weights)
+        load_weights(network, weights)
 
     names = _stated_names(network)
     if not names:
@@ -46,7 +61,18 @@ def open_timm(name: str, pretrained: bool) -> Source:
     def transform(picture: Image.Image) -> Any:
         return timm_transform(picture.convert(mode))
 
-    return checked_against(transform, Source(network, preprocessing, names))
+    output: Output = "logits" if network.num_classes else "features"
+    return checked_against(transform, Source(network, preprocessing, names, output=output))
+
+
+def _fit_classifier_to(network: Any, weights: Path) -> None:
+    """Give a backbone such as DINOv2 the classifier that it gained in training, if it did."""
+    if network.num_classes:
+        return
+    state = matching_state(read_tensors(weights), network, weights)
+    for layer in np.ravel(network.pretrained_cfg.get("classifier") or []):
+        if f"{layer}.weight" in state:
+            network.reset_classifier(len(state[f"{layer}.weight"]))
 
 
 def _reference(name: str) -> str:

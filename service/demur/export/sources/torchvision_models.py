@@ -1,6 +1,10 @@
 """Open a network from torchvision, with its class names and preprocessing."""
 
+import difflib
+from pathlib import Path
+
 from demur.errors import ModelError
+from demur.export.sources.checkpoints import load_weights
 from demur.export.sources.hubs import import_library
 from demur.export.sources.source import Source
 from demur.export.sources.transforms import checked_against
@@ -12,23 +16,39 @@ _PRETRAINED_SETTINGS = {
 }
 
 
-def open_torchvision(name: str, pretrained: bool) -> Source:
+def open_torchvision(name: str, weights: Path | None) -> Source:
     """Open a network by its name in torchvision.
 
+    Args:
+        name: Such as resnet50.
+        weights: A checkpoint to load in place of the published weights.
+
     Raises:
-        ModelError: torchvision is not installed, or cannot load the network.
+        ModelError: torchvision is not installed, or cannot load the network as a classifier.
     """
     models = import_library("torchvision").models
+    name = name.lower()
+    classifiers = models.list_models(module=models)
+    if name not in classifiers:
+        # A detector's or a segmenter's name holds that of its backbone.
+        alike = [known for known in classifiers if known in name]
+        alike = alike or difflib.get_close_matches(name, classifiers) or ["resnet50"]
+        raise ModelError(
+            f"{name!r} is not one of torchvision's image classifiers. Give one that is, such as "
+            f"torchvision:{alike[0]}."
+        )
     try:
-        weights = models.get_model_weights(name).DEFAULT
-        if pretrained:
-            network = models.get_model(name, weights=weights)
+        published = models.get_model_weights(name).DEFAULT
+        if weights is None:
+            network = models.get_model(name, weights=published)
         else:
             network = models.get_model(name, **_PRETRAINED_SETTINGS.get(name, {}))
     except Exception as error:
         raise ModelError(f"torchvision cannot load {name!r}: {error}") from error
+    if weights is not None:
+        load_weights(network, weights)
 
-    transform = weights.transforms()
+    transform = published.transforms()
     preprocessing = {
         "size": (transform.crop_size[0], transform.crop_size[-1]),
         "fit": "crop",
@@ -37,5 +57,5 @@ def open_torchvision(name: str, pretrained: bool) -> Source:
         "mean": transform.mean,
         "std": transform.std,
     }
-    names = list(weights.meta["categories"])
-    return checked_against(transform, Source(network, preprocessing, names))
+    names = list(published.meta["categories"])
+    return checked_against(transform, Source(network, preprocessing, names, output="logits"))

@@ -1,0 +1,73 @@
+"""Recognise model files whose download went wrong."""
+
+import json
+import zipfile
+from pathlib import Path
+
+from demur.errors import ModelError
+
+_WEIGHT_SUFFIXES = frozenset({".safetensors", ".bin", ".pth", ".pt"})
+_BYTES_READ = 1024
+_LENGTH_BYTES = 8  # A safetensors file starts with the length of its header.
+
+
+def check_whole(path: Path) -> None:
+    """Raise ModelError if a file is a placeholder for its contents, or is plainly cut off."""
+    if path.is_symlink() and not path.exists():
+        raise ModelError(
+            f"{path} is a link to {path.readlink()}, which does not exist. Download the file again."
+        )
+    if not path.is_file():
+        return
+    try:
+        with path.open("rb") as file:
+            start = file.read(_BYTES_READ)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{path} is only a Git LFS pointer. Fetch the file itself with `git lfs pull`."
+        )
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise ModelError(
+            f"{path} is a web page, saved in place of the file. Download the raw file."
+        )
+    if not start:
+        raise ModelError(f"{path} is empty. Download or save it again.")
+    is_cut_zip = start.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(path)
+    if is_cut_zip or _is_cut_safetensors(path):
+        raise cut_off_error(path)
+
+
+def check_weights_in(folder: Path) -> None:
+    """Raise ModelError if the download of any weights in a model's folder went wrong."""
+    for path in sorted(folder.glob("*")):
+        if path.suffix.lower() in _WEIGHT_SUFFIXES:
+            check_whole(path)
+
+
+def cut_off_error(path: Path) -> ModelError:
+    """Return the error for a file that ends too soon."""
+    return ModelError(
+        f"{path} is cut off or damaged: it has {path.stat().st_size:,} bytes. Download or save it "
+        "again."
+    )
+
+
+def _is_cut_safetensors(path: Path) -> bool:
+    if path.suffix.lower() != ".safetensors":
+        return False
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if header_length > size:
+            return True
+        try:
+            header = json.loads(file.read(header_length))
+            ends = [
+                entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"
+            ]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return True
+    return bool(_LENGTH_BYTES + header_length + max(ends, default=0) > size)
