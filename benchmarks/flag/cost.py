@@ -17,6 +17,7 @@ from demur.bundle.contents import ClassifierBundle
 from demur.datasets.example import Example
 from demur.export.fitting.sets import Sets
 from demur.runtime.backbone import Backbone, BackboneOutput
+from demur.runtime.devices import CPU, to_device
 from demur.uncertainty.ood.detector import OODDetector
 from demur.uncertainty.ood.gaussians import ClassGaussians, GaussianScore
 
@@ -45,7 +46,7 @@ def _time(
     backbone = Backbone(bundle.graph, bundle.manifest.layout, threads=1)
     batch = bundle.manifest.input.pixels(example.source)[None].copy()
     output = backbone.run(batch)
-    detector = bundle.state.detector
+    detector = to_device(bundle.state.detector, CPU)
     score = _format_1_score(output, len(bundle.manifest.labels), stored)
     earlier = OODDetector(score, detector.calibration_scores)
 
