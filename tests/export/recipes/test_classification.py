@@ -18,6 +18,14 @@ from tests.files import write_folder
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
+@pytest.fixture(scope="module")
+def small_bundle(mlp_onnx, mnist, tmp_path_factory):
+    """For tests that two exports agree, which a few images show as well as many."""
+    path = tmp_path_factory.mktemp("bundles") / "small"
+    demur.export_bundle(mlp_onnx, mnist[:200], path, calibration=mnist[1000:1200])
+    return path
+
+
 def answers(bundle, examples, **options):
     return list(demur.load(bundle).predict_many([e.source for e in examples], **options))
 
@@ -70,7 +78,7 @@ def test_calibration_is_no_worse_than_the_networks_softmax(mlp, mlp_bundle, mnis
 
 
 @pytest.mark.parametrize("form", ["module", "callable", "pt2"])
-def test_pytorch_forms_equal_the_onnx_file(form, mlp, mlp_bundle, mnist, tmp_path):
+def test_pytorch_forms_equal_the_onnx_file(form, mlp, small_bundle, mnist, tmp_path):
     model, options = mlp, {}
     if form == "callable":
         model, options = "tests.networks:mlp", {"weights": tmp_path / "weights.pt"}
@@ -79,15 +87,15 @@ def test_pytorch_forms_equal_the_onnx_file(form, mlp, mlp_bundle, mnist, tmp_pat
         model = tmp_path / "mlp.pt2"
         torch.export.save(torch.export.export(mlp, (torch.zeros(1, 1, 28, 28),)), model)
     out = tmp_path / "bundle"
-    demur.export_bundle(model, mnist[:1000], out, calibration=mnist[1000:2000], **options)
+    demur.export_bundle(model, mnist[:200], out, calibration=mnist[1000:1200], **options)
     assert pmfs(out, mnist[2000:2100]) == pytest.approx(
-        pmfs(mlp_bundle, mnist[2000:2100]), abs=0.01
+        pmfs(small_bundle, mnist[2000:2100]), abs=0.01
     )
 
 
 @pytest.mark.parametrize("form", ["folders", "flat", "csv", "npz"])
-def test_every_data_form_fits_the_same_covariance(form, mlp_onnx, mlp_bundle, mnist, tmp_path):
-    data, training = tmp_path / "data", mnist[:1000]
+def test_every_data_form_fits_the_same_covariance(form, mlp_onnx, small_bundle, mnist, tmp_path):
+    data, training = tmp_path / "data", mnist[:200]
     if form == "npz":
         data = tmp_path / "data.npz"
         np.savez(data, images=np.stack([example.source for example in training]))
@@ -99,17 +107,15 @@ def test_every_data_form_fits_the_same_covariance(form, mlp_onnx, mlp_bundle, mn
             "\n".join(f"{p.name},{e.label}" for p, e in zip(paths, training, strict=True))
         )
     bundle = demur.export_bundle(mlp_onnx, data, tmp_path / "bundle", calibration=mnist[1000:1200])
-    expected = demur.read_bundle(mlp_bundle).state.posterior.last.eigenvalues.numpy()
+    expected = demur.read_bundle(small_bundle).state.posterior.last.eigenvalues.numpy()
     assert bundle.state.posterior.last.eigenvalues.numpy() == pytest.approx(
         expected, rel=1e-5, abs=1e-6
     )
 
 
-def test_the_same_export_has_the_same_version(mlp_onnx, mlp_bundle, mnist, tmp_path):
-    again = demur.export_bundle(
-        mlp_onnx, mnist[:1000], tmp_path / "b", calibration=mnist[1000:2000]
-    )
-    assert again.manifest.version == demur.read_bundle(mlp_bundle).manifest.version
+def test_the_same_export_has_the_same_version(mlp_onnx, small_bundle, mnist, tmp_path):
+    again = demur.export_bundle(mlp_onnx, mnist[:200], tmp_path / "b", calibration=mnist[1000:1200])
+    assert again.manifest.version == demur.read_bundle(small_bundle).manifest.version
 
 
 def test_without_unseen_images_it_stops_and_asks(mlp_onnx, mnist, tmp_path):

@@ -37,7 +37,7 @@ def halves_and_whole(network, training, held_out, folder, **options):
 )
 def test_updating_equals_fitting_on_everything(options, mlp_onnx, mnist, tmp_path):
     half, updated, whole = halves_and_whole(
-        mlp_onnx, mnist[:1000], mnist[1000:1400], tmp_path, **options
+        mlp_onnx, mnist[:200], mnist[1000:1200], tmp_path, **options
     )
     assert max(map(relative_gap, statistics(updated), statistics(whole))) < 1e-6
     assert updated.manifest.fitting == whole.manifest.fitting
