@@ -18,7 +18,7 @@ from benchmarks.datasets import data_folder, flowers_bundle, mnist_test, png
 from benchmarks.files import encoded, png_claiming
 from benchmarks.servers import Running, serving
 from benchmarks.traffic import HEALTH, Client, chunked, form, post, raw, wrk
-from demur.datasets.folders import image_files
+from demur.datasets.walking import image_files
 
 SECONDS = 10
 

@@ -8,7 +8,7 @@ from random import Random
 from PIL import Image, ImageChops, ImageFilter, ImageOps
 
 from benchmarks.datasets import data_folder, mnist_test, png
-from demur.datasets.folders import image_files
+from demur.datasets.walking import image_files
 
 _CAMERA = 4030, 3022  # Not multiples of 8, which is the harder case for reduced decoding.
 _TILE = 500, 375

@@ -22,7 +22,7 @@ from benchmarks.speed import images, networks, rivals
 from benchmarks.speed.contenders import prepared
 from benchmarks.speed.figures import in_turn, spread
 from demur.cli import main as command
-from demur.datasets.folders import image_files
+from demur.datasets.walking import image_files
 from demur.export.backbone.feature_graph import FeatureGraph
 from demur.images.streaming import batch_size, decoded_batches
 from demur.predictor import Predictor

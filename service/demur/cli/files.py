@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from demur.datasets.folders import image_files
+from demur.datasets.walking import image_files
 from demur.errors import DataError, DemurError
 from demur.system.atomic import atomic_file
 from demur.system.spelling import option

@@ -11,7 +11,9 @@ from demur.images.sources import Pixels
 # Formats that the decoder refuses are listed too, so that such files are reported, not overlooked.
 IMAGE_SUFFIXES = frozenset(
     {".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".avif", ".tif", ".tiff"}
-    | {".bmp", ".gif", ".heic", ".heif", ".hif", ".jxl", ".jp2", ".ppm", ".pgm"}
+    | {".bmp", ".gif", ".heic", ".heif", ".hif", ".jxl", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"}
+    | {".dib", ".j2k", ".tga", ".pcx", ".psd", ".exr", ".svg", ".dcm", ".dicom"}
+    | {".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"}
 )
 
 Target = Path | NDArray[np.float32]
@@ -34,6 +36,8 @@ class Example:
     """What stood for no label, such as NA. It is the label after all if a class has that name."""
     doubt: str | None = None
     """Why the label may be no class. It matters only where the classes are named after labels."""
+    enclosing_folder: str | None = None
+    """The one folder that held all of the class folders. It is the label if it names a class."""
 
     @property
     def files(self) -> tuple[Path, ...]:

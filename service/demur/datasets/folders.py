@@ -1,99 +1,146 @@
 """Read sets that are kept as folders of image files."""
 
-import os
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
-from demur.datasets.example import IMAGE_SUFFIXES, Example
+from demur.datasets.example import Example
 from demur.datasets.label_files import Reader, annotate_from, find_label_files, label_from
-from demur.datasets.labels import as_label, doubt_about_foreign, quote_some
-from demur.datasets.layouts import parse_split_name, splits_among
+from demur.datasets.labels import FOREIGN, as_label, doubt_about_foreign, quote_some
 from demur.datasets.masks import PHOTO_FOLDER, refuse_masks
-from demur.datasets.selection import Exclusions
+from demur.datasets.selection import Exclusions, exclude_option
+from demur.datasets.split_names import parse_split_name, role_of, splits_among
+from demur.datasets.walking import entries, image_files
 from demur.errors import DataError
-from demur.images.decoding import format_of
 from demur.system.spelling import option
 
 _DATE = re.compile(r"(19|20)\d\d([-_.]?\d\d){0,2}")
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_SIGNATURE_BYTES = 16
 
-
-def image_files(folder: Path) -> list[Path]:
-    """Return every image at any depth, sorted, without the hidden files that desktops leave.
-
-    Raises:
-        DataError: A folder cannot be listed.
-    """
-    files = []
-    for parent, subfolders, names in os.walk(folder, onerror=_refuse_listing, followlinks=True):
-        subfolders[:] = [name for name in subfolders if _should_enter(Path(parent, name))]
-        for name in names:
-            path = Path(parent, name)
-            if not _is_hidden(name) and _is_image(path):
-                files.append(path)
-    return sorted(files)
+log = logging.getLogger("demur")
 
 
 def read_folder(folder: Path, read_table: Reader, exclusions: Exclusions) -> list[Example]:
-    """Read a folder of class folders, or a flat folder, whose labels may be in a table inside it.
+    """Read a folder of class folders, or a flat folder, whose labels may be in a table.
 
     Raises:
         DataError: The folder holds splits or masks, or its labels are ambiguous.
     """
-    idx_files = sorted(folder.glob("*idx3*"))
-    if idx_files:
-        raise DataError(f"{folder} holds IDX files: name the images file, such as {idx_files[-1]}.")
     files = [file for file in image_files(folder) if not exclusions.leaves_out(file)]
     if not files:
         return []
+    refuse_masks(folder, files)
 
-    root = _image_root(folder, files)
-    class_folders = {file: file.relative_to(root).parts[0] for file in files if file.parent != root}
+    levels = [folder]
+    files = _without_illustrations(folder, files)
+    while _is_wrapper(levels[-1], files):
+        levels.append(levels[-1] / _top_folder(levels[-1], files[0]))
+        files = _without_illustrations(levels[-1], files)
+    root = levels[-1]
+
+    class_folders = {file: _top_folder(root, file) for file in files if file.parent != root}
     splits = splits_among(set(class_folders.values()))
     if splits:
         raise DataError(
-            f"{root} holds splits ({', '.join(splits)}), not classes: name one of them, or "
-            "repeat the option for several."
+            f"{root} holds splits ({', '.join(splits)}), not classes: name one of them, such as "
+            f"{root / splits[0]}, or repeat the option for several."
         )
-    refuse_masks(folder, files)
 
-    label_files = find_label_files(folder, files, exclusions)
-    if root != folder:
-        label_files += find_label_files(root, files, exclusions)
+    label_files = [file for level in levels for file in find_label_files(level, files, exclusions)]
     if not class_folders:
         examples = [Example(str(file), file) for file in files]
-        return label_from(label_files, examples, read_table)
+        return label_from(folder, label_files, examples, read_table, exclusions)
 
     _refuse_loose_images(root, files, label_files)
     layout_doubt = _doubt_about_classes(root, files)
+    enclosing = None
+    if root != folder and root.name not in class_folders.values():
+        enclosing = root.name
+        log.info("The folders in %s are taken for the classes.", root)
     examples = []
     for file, name in class_folders.items():
         doubt = layout_doubt or doubt_about_foreign(name, str(file))
-        examples.append(Example(str(file), file, as_label(name), doubt=doubt))
-    return annotate_from(label_files, examples, read_table)
+        label = as_label(name)
+        examples.append(Example(str(file), file, label, doubt=doubt, enclosing_folder=enclosing))
+    return annotate_from(label_files, examples, read_table, exclusions)
 
 
-def _image_root(folder: Path, files: Sequence[Path]) -> Path:
-    """Return the folder, or an images/ in it that holds all the files and so is no class."""
-    inner = folder / files[0].relative_to(folder).parts[0]
-    if PHOTO_FOLDER.fullmatch(inner.name) and all(inner in file.parents for file in files):
-        return inner
-    return folder
+def _top_folder(root: Path, file: Path) -> str:
+    return file.parts[len(root.parts)]
+
+
+def _is_wrapper(folder: Path, files: Sequence[Path]) -> bool:
+    """Return whether all of the files are in one folder inside this one, which is no class."""
+    names = {_top_folder(folder, file) for file in files}
+    if len(names) > 1 or files[0].parent == folder:
+        return False
+    inner = folder / names.pop()
+    if as_label(inner.name) == FOREIGN:
+        return False
+    # Zipping a folder, and unpacking that into a folder of its own, both add a level.
+    is_repeated = inner.name == folder.absolute().name
+    if is_repeated or folder.suffix.lower() == ".zip" or PHOTO_FOLDER.fullmatch(inner.name):
+        return True
+    if splits_among([inner.name]):
+        return role_of(inner.name) == role_of(folder.absolute().name)
+
+    deeper = [file for file in files if file.parent != inner]
+    subfolders = {_top_folder(inner, file) for file in deeper}
+    if len(deeper) < len(files) and not _readmes(inner):
+        return False
+    holds_classes = len({file.parent for file in deeper}) > 1
+    return holds_classes and not all(_DATE.fullmatch(name) for name in subfolders)
+
+
+def _readmes(folder: Path) -> list[Path]:
+    return [file for file in entries(folder) if "readme" in file.name.lower() and file.is_file()]
+
+
+def _without_illustrations(folder: Path, files: list[Path]) -> list[Path]:
+    """Return the files without the pictures that only describe the set, such as a README's."""
+    by_entry: dict[str, list[Path]] = defaultdict(list)
+    for file in files:
+        by_entry[_top_folder(folder, file)].append(file)
+    nested = [file for file in files if file.parent != folder]
+    if not nested:
+        return files
+
+    illustrations = set()
+    if len({file.parent for file in nested}) > 1 and len(files) - len(nested) < len(nested):
+        illustrations = set(files).difference(nested)
+    text = " ".join(file.read_text("utf-8", "replace") for file in _readmes(folder))
+    for held in by_entry.values():
+        # A README may show a few images of a class too, but hardly all of them.
+        paths = (file.relative_to(folder).as_posix() for file in held)
+        if all(path in text or quote(path) in text for path in paths):
+            illustrations.update(held)
+
+    if len(illustrations) in (0, len(files)):
+        return files
+    log.warning(
+        "Passed over %d images that are in no class folder, such as %s.",
+        len(illustrations),
+        min(illustrations),
+    )
+    return [file for file in files if file not in illustrations]
 
 
 def _refuse_loose_images(root: Path, files: Sequence[Path], label_files: Sequence[Path]) -> None:
     loose = [file for file in files if file.parent == root]
     if not loose:
         return
-    remedy = "move those into a class folder or out of the set"
+    subfolders = sorted({_top_folder(root, file) for file in files if file.parent != root})
+    remedy = (
+        "Move those into a class folder or out of the set. If they are the set, leave the "
+        f"folders out with {exclude_option(*subfolders)}"
+    )
     if label_files:
         remedy += f", or give {label_files[0]} instead of the folder"
     raise DataError(
         f"{root} holds both class folders and {len(loose)} images outside them, such as "
-        f"{loose[0].name}: {remedy}."
+        f"{loose[0].name}. {remedy}."
     )
 
 
@@ -118,34 +165,7 @@ def _doubt_about_classes(root: Path, files: Sequence[Path]) -> str | None:
     if all(parse_split_name(name) or _DATE.fullmatch(name) for name in fullest):
         return None
     return (
-        f"The folders {quote_some(subfolders)} in {root} each hold {quote_some(fullest)}, so they may be "
-        f"splits, not classes. If they are, give each with a {option('data')} or "
+        f"The folders {quote_some(subfolders)} in {root} each hold {quote_some(fullest)}, so "
+        f"they may be splits, not classes. If they are, give each with a {option('data')} or "
         f"{option('calibration')} of its own."
     )
-
-
-def _refuse_listing(error: OSError) -> None:
-    raise DataError(f"Cannot list {error.filename}: {error.strerror}.") from error
-
-
-def _should_enter(folder: Path) -> bool:
-    if _is_hidden(folder.name):
-        return False
-    # A link to a folder above would list its images again and again.
-    return not folder.parent.resolve().is_relative_to(folder.resolve())
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
-
-
-def _is_image(path: Path) -> bool:
-    has_suffix = path.suffix.removeprefix(".").isalpha()
-    if has_suffix or not path.is_file():
-        return path.suffix.lower() in IMAGE_SUFFIXES
-    # Downloads often lose their suffix.
-    try:
-        with path.open("rb") as file:
-            return format_of(file.read(_SIGNATURE_BYTES)) is not None
-    except OSError:
-        return False

@@ -2,77 +2,90 @@
 
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from demur.datasets.example import Example
 from demur.datasets.joining import file_identity, join
-from demur.datasets.label_text import same_label
+from demur.datasets.label_text import comparison_key, same_label
 from demur.datasets.labels import FOREIGN
+from demur.datasets.rows import TABLE_SUFFIXES
 from demur.datasets.selection import Exclusions, exclude_option
-from demur.datasets.tables import TABLE_SUFFIXES, Table
+from demur.datasets.split_names import role_of
+from demur.datasets.tables import Table
+from demur.datasets.walking import entries
 from demur.errors import DataError
 
-_SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
-_TEXT_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml")
-_NOTICE = re.compile("licen[cs]e|readme|attribution|credits|sums", flags=re.IGNORECASE)
+_RECORD_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet")
+_TEXT_SUFFIXES = (".txt", ".json", ".ndjson", ".xml", ".yaml", ".yml")
+_NOTICE = re.compile("licen[cs]e|readme|attribution|credits|sums|submission", flags=re.IGNORECASE)
 _WORD_SEPARATOR = re.compile(r"""[\s/\\,;|"'<>]+""")
 _CHARACTERS_SEARCHED = 2**20
 
-Reader = Callable[[Path], list[Example]]
+Reader = Callable[[Path, Exclusions], list[Example]]
 """A function that lists the examples in a table or an archive."""
 
 log = logging.getLogger("demur")
 
 
 def find_label_files(folder: Path, images: Sequence[Path], exclusions: Exclusions) -> list[Path]:
-    """Return the folder's spreadsheets, and its text files that name one of its images."""
+    """Return the folder's tables, and its text files that name one of its images."""
     image_stems = {image.stem for image in images}
     label_files = []
-    for file in sorted(folder.iterdir()):
+    for file in entries(folder):
         if not _could_hold_labels(file, image_stems):
             continue
         if exclusions.leaves_out(file) or not file.is_file():
             continue
-        if file.suffix.lower() in _SPREADSHEET_SUFFIXES or _mentions_any(file, images):
+        if file.suffix.lower() in _RECORD_SUFFIXES or _mentions_any(file, images):
             label_files.append(file)
     return label_files
 
 
-def label_from(files: Sequence[Path], examples: list[Example], read: Reader) -> list[Example]:
+def label_from(
+    folder: Path,
+    files: Sequence[Path],
+    examples: list[Example],
+    read: Reader,
+    exclusions: Exclusions,
+) -> list[Example]:
     """Return the images of a flat folder, with what its label file, if any, says of them.
+
+    Args:
+        folder: The set.
+        files: The label files in it. If it has none and is a split, one beside it is sought.
+        examples: Its images.
+        read: Reads a label file.
+        exclusions: The files that are left out.
 
     Raises:
         DataError: There are several label files, or the one that there is cannot be used.
     """
+    files = files or _tables_beside_split(folder, examples, exclusions)
     if not files:
         return examples
     if len(files) > 1:
+        others = [file.name for file in files[1:]]
         raise DataError(
             f"Any of {', '.join(map(str, files))} could hold the folder's labels: give the right "
-            "one instead of the folder, or pass over the others, as with "
-            f"{exclude_option(files[-1].name)}."
+            f"one instead of the folder, or pass over the others, as with {exclude_option(*others)}."
         )
 
     file = files[0]
     try:
-        rows = _rows_about(examples, file, read)
+        rows = _rows_about(examples, file, read, exclusions)
     except DataError as error:
         raise DataError(
             f"{file} seems to hold the folder's labels, but cannot be used. {error} To use the "
             f"images without it, pass {exclude_option(file.name)}."
         ) from error
-    log.info("%s lists %d of the %d images in its folder.", file, len(rows), len(examples))
-
-    # The second frame of a pair is no example of its own.
-    listed = {file_identity(frame) for row in rows for frame in row.files}
-    unlisted = [example for example in examples if _identity(example) not in listed]
-    return rows + unlisted
+    return _with_unlisted(file, rows, examples)
 
 
-def annotate_from(files: Sequence[Path], examples: list[Example], read: Reader) -> list[Example]:
+def annotate_from(
+    files: Sequence[Path], examples: list[Example], read: Reader, exclusions: Exclusions
+) -> list[Example]:
     """Return the images of class folders, with the groups and targets that label files give them.
 
     Raises:
@@ -80,9 +93,14 @@ def annotate_from(files: Sequence[Path], examples: list[Example], read: Reader) 
     """
     for file in files:
         try:
-            rows = _rows_about(examples, file, read)
+            rows = _rows_about(examples, file, read, exclusions)
         except DataError as error:
             log.warning("The labels are the folders' names, and %s is not used. %s", file, error)
+            continue
+        if _count_classes(examples) == 1 and _count_classes(rows) > 1:
+            # The one folder is only where the table's images are kept.
+            unlabelled = [Example(example.name, example.source) for example in examples]
+            examples = _with_unlisted(file, rows, unlabelled)
             continue
         _refuse_contradiction(file, rows, examples)
         row_of = {_identity(row): row for row in rows}
@@ -91,12 +109,10 @@ def annotate_from(files: Sequence[Path], examples: list[Example], read: Reader) 
 
 
 def _could_hold_labels(file: Path, image_stems: set[str]) -> bool:
-    if file.suffix.lower() not in _SPREADSHEET_SUFFIXES + _TEXT_SUFFIXES:
+    if file.suffix.lower() not in _RECORD_SUFFIXES + _TEXT_SUFFIXES:
         return False
     describes_one_image = file.stem in image_stems
-    is_hidden = file.name.startswith((".", "~$"))
-    is_notice = _NOTICE.search(file.stem) is not None
-    return not (describes_one_image or is_hidden or is_notice)
+    return not (describes_one_image or _NOTICE.search(file.stem))
 
 
 def _mentions_any(file: Path, images: Sequence[Path]) -> bool:
@@ -107,10 +123,47 @@ def _mentions_any(file: Path, images: Sequence[Path]) -> bool:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from error
     # A name with spaces in it is known by its last word.
     last_words = {image.name.split()[-1] for image in images}
-    return not last_words.isdisjoint(_WORD_SEPARATOR.split(text))
+    if not last_words.isdisjoint(_WORD_SEPARATOR.split(text)):
+        return True
+    # Any text may hold a word that is an image's id, but only a list begins most lines with one.
+    stems = {image.stem for image in images}
+    first_words = [_WORD_SEPARATOR.split(line)[0] for line in text.splitlines() if line]
+    listed = stems.intersection(first_words)
+    return len(listed) > max(len(first_words), len(stems)) / 2
 
 
-def _rows_about(examples: list[Example], file: Path, read: Reader) -> list[Example]:
+def _tables_beside_split(
+    folder: Path, examples: list[Example], exclusions: Exclusions
+) -> list[Path]:
+    """Return the tables beside a folder such as train/ that are about it, as train.csv is."""
+    role = role_of(folder.name)
+    if role is None:
+        return []
+    images = [example.files[0] for example in examples]
+    files = find_label_files(folder.parent, images, exclusions)
+    named = [file for file in files if role_of(file.stem) == role]
+    if named:
+        return named
+
+    present = {_identity(example) for example in examples}
+    tables = []
+    for file in files:
+        if role_of(file.stem) is not None or file.suffix.lower() not in TABLE_SUFFIXES:
+            continue
+        try:
+            table = Table(file, exclusions)
+            listed = {file_identity(table.image_in(row, table.file)) for row in table.body}
+        except DataError as error:
+            log.warning("%s is not used. %s", file, error)
+            continue
+        if not present.isdisjoint(listed):
+            tables.append(file)
+    return tables
+
+
+def _rows_about(
+    examples: list[Example], file: Path, read: Reader, exclusions: Exclusions
+) -> list[Example]:
     """Return the rows of a label file that describe one of the examples."""
     if file.suffix.lower() not in TABLE_SUFFIXES:
         raise DataError("Save it as a CSV with the columns `path` and `label`.")
@@ -119,24 +172,29 @@ def _rows_about(examples: list[Example], file: Path, read: Reader) -> list[Examp
         raise DataError("It holds predictions: head a column `label` once it has been checked.")
 
     present = {_identity(example) for example in examples}
-    by_name: dict[str, list[Example]] = defaultdict(list)
-    for example in examples:
-        by_name[example.files[0].name].append(example)
-
     rows = []
-    for row in read(file):
+    missing = []
+    for row in read(file, exclusions):
         if _identity(row) in present:
             rows.append(row)
-            continue
-        # A table among class folders often gives bare names. Those that repeat tell nothing.
-        name = row.files[0].name
-        is_bare_name = row.files == (file.parent / name,)
-        if is_bare_name and len(by_name[name]) == 1:
-            example = by_name[name][0]
-            rows.append(replace(row, name=example.name, source=example.source))
+        elif not row.files[0].exists():
+            missing.append(row.name)
     if not rows:
         raise DataError("Its paths, which start from its folder, lead to none of the images.")
+    if missing:
+        log.warning("%s lists %d missing images, such as %s.", file, len(missing), missing[0])
     return rows
+
+
+def _with_unlisted(file: Path, rows: list[Example], examples: list[Example]) -> list[Example]:
+    log.info("%s lists %d of the %d images in the folder.", file, len(rows), len(examples))
+    # The second frame of a pair is no example of its own.
+    listed = {file_identity(frame) for row in rows for frame in row.files}
+    return rows + [example for example in examples if _identity(example) not in listed]
+
+
+def _count_classes(examples: list[Example]) -> int:
+    return len({comparison_key(example.label) for example in examples if example.label} - {FOREIGN})
 
 
 def _refuse_contradiction(file: Path, rows: list[Example], examples: list[Example]) -> None:

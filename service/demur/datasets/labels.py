@@ -81,6 +81,8 @@ class Classes:
         """Return the label that should name the image's class, if it has a class."""
         if example.label == FOREIGN:
             return None
+        if example.enclosing_folder is not None and example.enclosing_folder in self.names:
+            return example.enclosing_folder
         if example.label is not None or example.missing_mark is None:
             return example.label
         mark = example.missing_mark.casefold()

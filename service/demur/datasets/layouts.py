@@ -1,109 +1,158 @@
-"""Recognise data that is laid out as a folder for each split, such as train/ and val/."""
+"""Find the splits of a data set that keeps a folder, a table or a zip for each."""
 
-import re
-from collections.abc import Collection
-from dataclasses import dataclass
+import logging
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
+from demur.datasets.example import Example
 from demur.datasets.joining import Data, Part, parts_of
+from demur.datasets.label_text import comparison_key
+from demur.datasets.labels import FOREIGN, quote_some
+from demur.datasets.rows import TABLE_SUFFIXES
+from demur.datasets.split_names import SplitName, parse_split_name, role_of, splits_among
+from demur.datasets.walking import entries
+from demur.datasets.zips import locate
+from demur.errors import DataError
+from demur.system.spelling import on_command_line, option
 
-_ROLES = {
-    **dict.fromkeys(("train", "training", "trn"), "training"),
-    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "tests", "testing", "eval", "evaluation", "holdout"), "test"),
-    "trainval": "both",
-}
-_FILLER = re.compile("(?:seg|sets?|data|dataset|split|images?|imgs?|photos|files|folder)$")
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
+_FOLDER = ""
+_KINDS = (_FOLDER, *TABLE_SUFFIXES, ".zip")
+"""The suffixes of splits. Where a set has its splits in several forms, the first is taken."""
+_DEEPEST_WRAPPING = 5
 
-
-@dataclass(frozen=True)
-class SplitName:
-    """What a folder's name says of the split that it holds."""
-
-    role: str
-    subject: tuple[str, ...]
-    """The rest of the name, which the splits of one data set share: `asl` in asl_train."""
-
-    @property
-    def is_bare(self) -> bool:
-        """Whether the name holds only a role and numbers, as train2017 does."""
-        return all(word.isdecimal() for word in self.subject)
-
-    def complements(self, other: "SplitName") -> bool:
-        """Return whether the two are different splits of one data set."""
-        return self.subject == other.subject and self.role != other.role
-
-
-def parse_split_name(name: str) -> SplitName | None:
-    """Return the split that a folder's name stands for, if it stands for one."""
-    roles = []
-    subject = []
-    for word in _WORD.findall(name):
-        stem = _FILLER.sub("", word.lower())
-        if stem in _ROLES:
-            roles.append(_ROLES[stem])
-        elif stem:
-            subject.append(stem)
-    if len(roles) != 1:
-        return None
-    return SplitName(roles[0], tuple(subject))
-
-
-def splits_among(names: Collection[str]) -> list[str]:
-    """Return those of a folder's subfolders that are splits rather than classes."""
-    splits = {}
-    for name in names:
-        split = parse_split_name(name)
-        if split is not None:
-            splits[name] = split
-
-    if len(splits) == len(names) and all(split.is_bare for split in splits.values()):
-        return sorted(names)
-    # One such name among others is a class, as `train` is beside `car` and `test_tube`.
-    return sorted(
-        name
-        for name, split in splits.items()
-        if any(split.complements(other) for other in splits.values())
-    )
+log = logging.getLogger("demur")
 
 
 def find_validation_set(data: Data, calibration: Data | None) -> tuple[Data, Data | None]:
     """Return the data to fit on and the data to calibrate on.
 
-    A set that holds train/ and val/ is narrowed to its train/. Unless `calibration` is given, the
-    val/ beside each train/ calibrates. A test set is never taken, since it must stay unused to be
-    a test.
+    A set that holds splits is narrowed to its train/. Unless `calibration` is given, the val/
+    beside each train/ calibrates. A test set is never taken, since it must stay unused to be a
+    test.
+
+    Raises:
+        DataError: A zip cannot be unpacked.
     """
     parts = [_training_part(part) for part in parts_of(data)]
     if calibration is not None:
         return parts, calibration
+    return parts, _beside_training(parts, "validation") or None
 
-    folders = [Path(part).absolute() for part in parts if not isinstance(part, list)]
-    fitted = {folder.resolve() for folder in folders}
-    validation_folders = []
-    for folder in folders:
-        validation = _validation_folder(folder)
-        if validation is not None and validation.resolve() not in fitted:
-            validation_folders.append(validation)
-    return parts, validation_folders or None
+
+def advice_on_test_set(data: Data) -> str:
+    """Return a sentence on how to calibrate with the test split beside `data`, if it has one."""
+    tests = _beside_training(parts_of(data), "test")
+    if not tests:
+        return ""
+    return (
+        f" There is a test split, which is used only if you name it: add {_calibrating_on(tests)}"
+        " to calibrate on it. It is then no longer a fair test of the bundle."
+    )
+
+
+def can_calibrate(
+    validation: Data, held_out: Sequence[Example], training: Sequence[Example], optional: bool
+) -> bool:
+    """Return whether a validation split that the user did not name is laid out as training is.
+
+    Args:
+        validation: Where the split is.
+        held_out: Its images.
+        training: The images of the training split.
+        optional: Whether some of the training split could calibrate instead.
+
+    Raises:
+        DataError: It is laid out otherwise, and nothing else could calibrate.
+    """
+    expected = _classes(training)
+    found = _classes(held_out)
+    if not expected or not expected.keys().isdisjoint(found):
+        return True
+
+    paths = [Path(part) for part in parts_of(validation) if not isinstance(part, list)]
+    has = f"the labels {quote_some(found.values())}" if found else "no labels"
+    cause = (
+        f"{', '.join(map(str, paths))} is laid out differently from the training split: its "
+        f"images have {has}, where those have {quote_some(expected.values())}."
+    )
+    if optional:
+        log.warning("%s It is not used, and some of the training split calibrates.", cause)
+        return False
+    raise DataError(
+        f"{cause} Sort it into the same class folders, or put a CSV with the columns `path` and "
+        f"`label` in it. To use it as it is, add {_calibrating_on(paths)}"
+    )
+
+
+def _classes(examples: Sequence[Example]) -> dict[str, str]:
+    labels = {example.label for example in examples if example.label} - {FOREIGN}
+    return {comparison_key(label): label for label in labels}
+
+
+def _calibrating_on(paths: Sequence[Path]) -> str:
+    names = [str(path) for path in paths]
+    if on_command_line():
+        return " ".join(option("calibration", shlex.quote(name)) for name in names)
+    return option("calibration", names)
 
 
 def _training_part(part: Part) -> Part:
-    if isinstance(part, list) or not Path(part).is_dir():
+    """Return the training split that a set holds, or else the set."""
+    if isinstance(part, list):
         return part
-    subfolders = Path(part).glob("*/")
-    training = [folder for folder in subfolders if _validation_folder(folder) is not None]
-    return training[0] if len(training) == 1 else part
+    folder = Path(part)
+    for _ in range(_DEEPEST_WRAPPING):
+        on_disk = locate(folder).path
+        for kind in _KINDS:
+            training = _training_among(_of_kind(on_disk, kind), kind)
+            if training is not None:
+                log.info("%s holds splits, of which %s is fitted.", folder, training.name)
+                return folder / training.name
+        # Unpacking often leaves a set inside a folder or two.
+        subfolders = _of_kind(on_disk, _FOLDER)
+        if len(subfolders) != 1:
+            break
+        folder /= subfolders[0].name
+    return part
 
 
-def _validation_folder(folder: Path) -> Path | None:
-    """Return the validation folder beside a training folder, and None for any other folder."""
-    split = parse_split_name(folder.name)
-    if split is None or split.role != "training" or not folder.is_dir():
+def _training_among(paths: list[Path], kind: str) -> Path | None:
+    by_name = {path.name.removesuffix(path.suffix if kind else ""): path for path in paths}
+    splits = splits_among(by_name)
+    if kind in TABLE_SUFFIXES and len(splits) < 2:  # It is the folder's label file.
         return None
-    wanted = SplitName("validation", split.subject)
-    for sibling in sorted(folder.parent.glob("*/")):
-        if parse_split_name(sibling.name) == wanted:
-            return sibling
+    for role in ("training", "both"):
+        names = [name for name in splits if role_of(name) == role]
+        if names:
+            return by_name[names[0]] if len(names) == 1 else None
     return None
+
+
+def _beside_training(parts: Sequence[Part], role: str) -> list[Path]:
+    """Return the splits with a role that lie beside the training splits among some sets."""
+    paths = [Path(part) for part in parts if not isinstance(part, list)]
+    fitted = {path.resolve() for path in paths}
+    siblings = [_sibling(path, role) for path in paths]
+    return [path for path in siblings if path is not None and path.resolve() not in fitted]
+
+
+def _sibling(training: Path, role: str) -> Path | None:
+    if not training.name:  # The working folder.
+        training = training.absolute()
+    parent = locate(training.parent).path
+    kind = _FOLDER if (parent / training.name).is_dir() else training.suffix.lower()
+    split = parse_split_name(training.stem if kind else training.name)
+    if split is None or split.role != "training" or kind not in _KINDS:
+        return None
+    wanted = SplitName(role, split.subject)
+    for path in _of_kind(parent, kind):
+        if parse_split_name(path.stem if kind else path.name) == wanted:
+            return training.parent / path.name
+    return None
+
+
+def _of_kind(folder: Path, kind: str) -> list[Path]:
+    if kind == _FOLDER:
+        return [path for path in entries(folder) if path.is_dir()]
+    return [path for path in entries(folder) if path.suffix.lower() == kind and path.is_file()]

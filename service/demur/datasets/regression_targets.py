@@ -13,9 +13,10 @@ from demur.datasets.cells import is_missing
 from demur.datasets.example import Example, Target
 from demur.datasets.joining import Data
 from demur.datasets.labels import FOREIGN, as_label, quote_some
-from demur.datasets.selection import EVERYTHING, Selection
+from demur.datasets.rows import TABLE_SUFFIXES, Row
+from demur.datasets.selection import EVERYTHING, Exclusions, Selection
 from demur.datasets.sets import open_with, read_file
-from demur.datasets.tables import TABLE_SUFFIXES, Row, Table
+from demur.datasets.tables import Table
 from demur.errors import DataError
 from demur.images.sources import is_image_shape
 from demur.system.spelling import option
@@ -47,13 +48,13 @@ def open_regression_set(
     """
     headings = [columns] if isinstance(columns, str) else columns
 
-    def read(path: Path) -> list[Example]:
+    def read(path: Path, exclusions: Exclusions) -> list[Example]:
         suffix = path.suffix.lower()
         if suffix in TABLE_SUFFIXES:
-            return _read_table(path, headings)
+            return _read_table(Table(path, exclusions), headings)
         if suffix == ".npz":
             return _read_npz(path)
-        return read_file(path)
+        return read_file(path, exclusions)
 
     return open_with(read, data, selection)
 
@@ -127,8 +128,7 @@ def _read_npz(path: Path) -> list[Example]:
     return examples
 
 
-def _read_table(path: Path, headings: Sequence[str] | None) -> list[Example]:
-    table = Table(path)
+def _read_table(table: Table, headings: Sequence[str] | None) -> list[Example]:
     frame_columns = [table.file]
     second_frame = table.headed("path2")
     if second_frame is not None:

@@ -2,25 +2,43 @@
 
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 from pathlib import Path
 
 from demur.datasets.arrays import read_idx, read_npz
 from demur.datasets.example import Example
 from demur.datasets.folders import read_folder
-from demur.datasets.joining import Data, Part, file_identity, join, parts_of
+from demur.datasets.joining import Data, file_identity, join, parts_of
 from demur.datasets.label_files import Reader
+from demur.datasets.label_tables import read_table
+from demur.datasets.labels import FOREIGN
+from demur.datasets.rows import TABLE_SUFFIXES
 from demur.datasets.selection import EVERYTHING, Exclusions, Selection, with_group
-from demur.datasets.tables import TABLE_SUFFIXES, read_table
+from demur.datasets.walking import entries, has_image_suffix
+from demur.datasets.zips import locate
 from demur.errors import DataError
 from demur.system.spelling import option
+
+_IDX_IMAGES = re.compile(r".*idx3[-._]?ubyte(\.gz)?")
+_UNPACK_IT = "unpack it, and give the folder"
+_SAVE_AS_CSV = "save it as a CSV"
+_REMEDIES = {
+    **dict.fromkeys((".tar", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar"), _UNPACK_IT),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), _SAVE_AS_CSV),
+    **dict.fromkeys(
+        (".parquet", ".arrow", ".tfrecord", ".tfrec", ".h5", ".hdf5"),
+        "save its images as files, in a folder for each class",
+    ),
+}
+"""What to do with the kinds of file in which sets are published, but which are not read."""
 
 
 def open_set(data: Data, selection: Selection = EVERYTHING) -> list[Example]:
     """List a set's images without decoding them.
 
     Args:
-        data: A folder, a table, an .npz archive, an IDX images file or a list of examples, or
-            several of those, which are joined.
+        data: A folder, a table, a zip, an .npz archive, an IDX images file or a list of
+            examples, or several of those, which are joined.
         selection: The files to leave out, and how to find groups in the paths.
 
     Raises:
@@ -35,33 +53,89 @@ def open_with(read: Reader, data: Data, selection: Selection) -> list[Example]:
     opened: set[Hashable] = set()
     for part in parts_of(data):
         identity = id(part) if isinstance(part, list) else file_identity(Path(part))
-        if identity not in opened:
-            opened.add(identity)
-            examples += _open_part(read, part, selection)
-    return join(examples)
+        if identity in opened:
+            continue
+        opened.add(identity)
+        if isinstance(part, list):
+            exclusions = Exclusions(Path(), selection.exclude)
+            examples += _selected(part, "the list", Path(), exclusions, selection)
+        else:
+            examples += _open_path(read, Path(part), selection)
+
+    labels = {example.label for example in examples}
+    return join(_in_enclosing_class(example, labels) for example in examples)
 
 
-def read_file(path: Path) -> list[Example]:
+def read_file(path: Path, exclusions: Exclusions) -> list[Example]:
     """Read the images and labels of a table, an .npz archive or an IDX images file."""
     suffix = path.suffix.lower()
     if suffix in TABLE_SUFFIXES:
-        return read_table(path)
+        return read_table(path, exclusions)
     if suffix == ".npz":
         return read_npz(path)
-    if "idx" in path.name or "ubyte" in path.name:
+    if has_image_suffix(path.name):
+        raise DataError(f"{path} is one image, not a set of images: give the folder of the set.")
+    if re.search(r"ubyte|idx\d?(\.gz)?$", path.name) or ("idx" in path.name and not suffix):
         return read_idx(path)
-    raise DataError(
-        f"{path} is not a set of images: give a folder, a .csv, an .npz or an IDX images file."
-    )
+    remedy = _REMEDIES.get(suffix, "give a folder, a .zip, a .csv, an .npz or an IDX images file")
+    raise DataError(f"{path} is not a set of images that can be read: {remedy}.")
 
 
-def _open_part(read: Reader, part: Part, selection: Selection) -> list[Example]:
-    name = "the list" if isinstance(part, list) else str(part)
-    root = _root_of(part)
+def _open_path(read: Reader, given: Path, selection: Selection) -> list[Example]:
+    """Open a file or a folder, and call what is in a zip by its path through the zip."""
+    place = locate(given)
+    try:
+        examples = _open_on_disk(read, place.path, str(given), selection)
+    except DataError as error:
+        if place.unpacked is None:
+            raise
+        raise DataError(place.as_given(str(error))) from error
+    if place.unpacked is None:
+        return examples
+    return [
+        replace(
+            example,
+            name=place.as_given(example.name),
+            doubt=example.doubt and place.as_given(example.doubt),
+        )
+        for example in examples
+    ]
+
+
+def _open_on_disk(read: Reader, path: Path, name: str, selection: Selection) -> list[Example]:
+    if not path.exists():
+        raise DataError(f"{name} does not exist.")
+    root = path if path.is_dir() else path.parent
     exclusions = Exclusions(root, selection.exclude)
+    if not path.is_dir():
+        return _selected(read(path, exclusions), name, root, exclusions, selection)
+    examples = read_folder(path, read, exclusions)
+    if not examples:
+        _refuse_packed_images(path)
+    return _selected(examples, name, root, exclusions, selection)
 
+
+def _refuse_packed_images(folder: Path) -> None:
+    """Raise a DataError if a folder without image files holds a file that may hold images."""
+    files = entries(folder) + sorted(folder.glob("*/*"))
+    for file in reversed([file for file in files if file.is_file()]):
+        if _IDX_IMAGES.fullmatch(file.name):
+            raise DataError(f"{folder} holds IDX files: name the images file, such as {file}.")
+    for file in files:
+        suffix = file.suffix.lower()
+        if suffix in (".zip", ".npz"):
+            raise DataError(f"There are no images in {folder}, but it holds {file}: name that.")
+        if suffix in _REMEDIES and _REMEDIES[suffix] != _SAVE_AS_CSV:
+            raise DataError(
+                f"There are no images in {folder}, and {file} cannot be read: {_REMEDIES[suffix]}."
+            )
+
+
+def _selected(
+    found: list[Example], name: str, root: Path, exclusions: Exclusions, selection: Selection
+) -> list[Example]:
     examples = []
-    for example in _read_part(read, part, exclusions):
+    for example in found:
         left_out = [file for file in example.files if exclusions.leaves_out(file)]
         if not left_out:
             examples.append(example)
@@ -79,20 +153,10 @@ def _open_part(read: Reader, part: Part, selection: Selection) -> list[Example]:
     return [with_group(example, root, pattern) for example in examples]
 
 
-def _root_of(part: Part) -> Path:
-    """Return the folder from which a set's paths start."""
-    if isinstance(part, list):
-        return Path()
-    path = Path(part)
-    return path if path.is_dir() else path.parent
-
-
-def _read_part(read: Reader, part: Part, exclusions: Exclusions) -> list[Example]:
-    if isinstance(part, list):
-        return part
-    path = Path(part)
-    if path.is_dir():
-        return read_folder(path, read, exclusions)
-    if not path.exists():
-        raise DataError(f"{part} does not exist.")
-    return read(path)
+def _in_enclosing_class(example: Example, labels: set[str | None]) -> Example:
+    """Undo the reading of cat/day1/ as the class day1, if another set has the class cat."""
+    if example.enclosing_folder is None or example.enclosing_folder not in labels:
+        return example
+    if example.label == FOREIGN:
+        return example
+    return replace(example, label=example.enclosing_folder, doubt=None)

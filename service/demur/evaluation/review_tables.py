@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from demur.datasets.joining import Data, parts_of
-from demur.datasets.tables import TABLE_SUFFIXES, Table
+from demur.datasets.rows import TABLE_SUFFIXES
+from demur.datasets.tables import Table
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from PIL import Image
 
 import demur
 from demur.datasets.example import Example
-from demur.datasets.folders import image_files
+from demur.datasets.walking import image_files
 from demur.errors import ModelError
 from demur.export.backbone.preprocessing import check_understood, for_new_head, stated_fields
 from demur.export.backbone.splitting import headless_network, split_network

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from demur.bundle.locations import artifacts_folder
-from demur.datasets.folders import image_files
 from demur.datasets.sets import open_set
+from demur.datasets.walking import image_files
 from demur.schema import Options
 from examples.mnist import TEST_FILE
 from tests.files import encoded, lossless_forms

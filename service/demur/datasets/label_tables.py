@@ -1,0 +1,132 @@
+"""Read a table's labels, from one column or from a column of 0 and 1 for each class."""
+
+import logging
+from pathlib import Path
+
+from demur.datasets.cells import refuse_several_labels, with_label
+from demur.datasets.example import Example
+from demur.datasets.rows import Row
+from demur.datasets.selection import Exclusions
+from demur.datasets.tables import LABEL_HEADINGS, Table
+from demur.errors import DataError
+from demur.system.spelling import option
+
+# A table with these was written by --review-dir, whose other columns are for the reviewer.
+_REVIEW_HEADINGS = frozenset({"familiarity", "reasons", "version"})
+_YES = frozenset({"1", "1.0", "1,0", "true"})
+_NO = frozenset({"0", "0.0", "0,0", "false", ""})
+_ROBOFLOW_NO_CLASS = "Unlabeled"
+_BOX_COLUMNS = 4
+
+log = logging.getLogger("demur")
+
+
+def read_table(path: Path, exclusions: Exclusions) -> list[Example]:
+    """Read a table of images, with their labels and groups if it has those.
+
+    Raises:
+        DataError: The columns are ambiguous, or a row has no image or several labels.
+    """
+    table = Table(path, exclusions)
+    class_columns = _one_hot_columns(table)
+    label_column = None if class_columns else _label_column(table)
+    examples = []
+    for row in table.body:
+        image = table.image_in(row, table.file)
+        example = Example(str(image), image, group=table.group_in(row))
+        if class_columns:
+            labels = _marked_classes(table, row, class_columns)
+        else:
+            labels = _labels_in(table, row, label_column)
+        if len(labels) > 1 and not exclusions.leaves_out(image):
+            raise DataError(
+                f"{path}, line {row.line}: {image.name} has several labels, {labels}. Multi-label "
+                "data is not supported yet: give each image one label, in a column headed "
+                "`label`, and give any other column a heading."
+            )
+        examples.append(with_label(example, labels[0] if labels else ""))
+    refuse_several_labels(examples)
+
+    marks = [example.missing_mark for example in examples if example.missing_mark]
+    if marks:
+        log.warning(
+            "%s: %d labels, such as %r, are taken as empty, unless the model or %s names such a "
+            "class.",
+            path,
+            len(marks),
+            marks[0],
+            option("labels"),
+        )
+    return examples
+
+
+def _one_hot_columns(table: Table) -> list[int]:
+    """Return the columns of the classes, if all that the table says of an image is 0 or 1."""
+    if table.headed("label") is not None:
+        return []
+    others = table.filled - {table.file, table.group}
+    binary = []
+    for column, heading in enumerate(table.header):
+        cells = {cell.lower() for cell in table.column(column)}
+        # A column headed `no` may number the rows, or may be a class.
+        could_be_class = column in others or heading.lower() == "no"
+        if could_be_class and cells <= _YES | _NO:
+            binary.append(column)
+    headed = table.all_headed(*LABEL_HEADINGS)
+    if len(binary) < 2 or headed or not others.issubset(binary):
+        return []
+    return binary
+
+
+def _marked_classes(table: Table, row: Row, columns: list[int]) -> list[str]:
+    marked = [column for column in columns if table.cell(row.cells, column).lower() in _YES]
+    names = [table.header[column] for column in marked]
+    return [name for name in names if name != _ROBOFLOW_NO_CLASS]
+
+
+def _labels_in(table: Table, row: Row, column: int | None) -> list[str]:
+    """Return a row's label, with the cells after it if it is last and they have no heading."""
+    is_last = column == len(table.header) - 1
+    surplus = row.cells[len(table.header) :] if is_last else []
+    return [table.cell(row.cells, column), *filter(None, surplus)]
+
+
+def _label_column(table: Table) -> int | None:
+    """Return the column that is headed as labels, or else the only one that could hold them."""
+    headed = table.all_headed("label") or table.all_headed(*LABEL_HEADINGS)
+    others = sorted(table.filled - {table.file, table.group})
+    candidates = headed or _without_box(table, others)
+    if not candidates:
+        return None
+    if len(candidates) > 1:
+        titles = [table.cell(table.header, column) or column + 1 for column in candidates]
+        raise DataError(
+            f"{table.path}: any of the columns {titles} could hold the labels: give it a header "
+            "that calls just one of them `label`. For numbers to predict, use "
+            f"{option('task', 'regression')}."
+        )
+
+    chosen = candidates[0]
+    if table.header and not headed:
+        heading = table.cell(table.header, chosen)
+        log.warning("%s: the column %r is taken for the labels.", table.path, heading)
+    unused = [
+        heading
+        for column, heading in enumerate(table.header)
+        if column in others and column != chosen
+    ]
+    if unused and not _REVIEW_HEADINGS.issubset(table.header):
+        log.warning(
+            "%s: the columns %s are not used; only `group` ties images together.",
+            table.path,
+            unused,
+        )
+    return chosen
+
+
+def _without_box(table: Table, columns: list[int]) -> list[int]:
+    """Return the columns without a bounding box that follows a name, as in Tiny ImageNet."""
+    numeric = [column for column in columns if all(map(str.isdecimal, table.column(column)))]
+    if len(numeric) == _BOX_COLUMNS and numeric == columns[1:]:
+        return columns[:1]
+    return columns
