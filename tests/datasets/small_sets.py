@@ -1,5 +1,7 @@
 """Write small sets, and read back what was found in them."""
 
+import zipfile
+
 import numpy as np
 
 from demur.datasets.selection import Selection
@@ -25,3 +27,21 @@ def table(folder, text, name="set.csv"):
 
 def labels(data, **selection):
     return [example.label for example in open_set(data, Selection(**selection))]
+
+
+def write(folder, files):
+    """Write text files, and empty images for the names that map to nothing."""
+    touch(folder, *files)
+    for name, text in files.items():
+        (folder / name).write_text(text or "", "utf-8")
+
+
+def zipped(path, files, **options):
+    with zipfile.ZipFile(path, "w", **options) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content or "")
+    return path
+
+
+def named(examples):
+    return [(example.source.name, example.label) for example in examples]

@@ -18,9 +18,9 @@ def test_a_flat_folder_is_labelled_by_its_table(tmp_path, inside):
 @pytest.mark.parametrize(
     "files",
     [
-        {"metadata.jsonl": '{"file_name": "a.png", "label": "cat"}'},
+        {"metadata.jsonl": '{"file_name": "a.png", "label": '},
         {"labels.xlsx": "PK"},
-        {"labels.csv": "id,label\na,cat"},
+        {"labels.csv": "id,label\nz,cat"},
         {"labels.csv": "elsewhere/z.png,cat"},
         {"out.csv": "file,class,confidence\na.png,cat,0.9"},
         {"ann.csv": "a.png,cat", "bob.csv": "a.png,dog"},
@@ -49,3 +49,17 @@ def test_a_label_file_that_agrees_gives_its_groups(tmp_path):
     touch(tmp_path, "cat/a.png", "dog/b.png")
     table(tmp_path, "path,label,group\ncat/a.png,0,home\ndog/b.png,1,park\n")
     assert [(e.label, e.group) for e in open_set(tmp_path)] == [("cat", "home"), ("dog", "park")]
+
+
+def test_rows_whose_images_are_missing_are_counted(tmp_path, caplog):
+    touch(tmp_path, "a.png")
+    table(tmp_path, "a.png,cat\nb.png,dog\nc.png,dog")
+    assert labels(tmp_path) == ["cat"]
+    assert "lists 2 missing images" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["train.csv", "labels.csv", "sample_submission.csv"])
+def test_a_test_folder_takes_no_labels_that_are_not_its_own(tmp_path, name):
+    touch(tmp_path, "train/1.png", "test/1.png")
+    table(tmp_path, "id,label\n1,cat", name)
+    assert labels(tmp_path / "test") == [None]

@@ -3,7 +3,7 @@ import pytest
 from demur.datasets.labels import UNLABELLED, Classes
 from demur.datasets.sets import open_set
 from demur.errors import DataError
-from tests.datasets.small_sets import labels, listed, table
+from tests.datasets.small_sets import labels, listed, table, touch
 
 
 @pytest.mark.parametrize(
@@ -88,3 +88,36 @@ def test_a_review_table_is_read_without_warnings(tmp_path, caplog):
     rows = "a.png,,7,7,0.95,0.9,,0.5,ab,samples=9\nb.png,1,7,,0.5,0.9,ambiguous,0.5,ab,samples=9"
     assert labels(table(tmp_path, f"{header}\n{rows}")) == [None, "1"]
     assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a.png 0\nb.png  1 \n", [("a.png", "0"), ("b.png", "1")]),
+        ("# Pets\n0 a.png\n1 b.png", [("a.png", "0"), ("b.png", "1")]),
+        ("path label\na.png cat\nb.png dog", [("a.png", "cat"), ("b.png", "dog")]),
+        ("a.png cat\nb.png Great Dane", [("a.png", "cat"), ("b.png", "Great Dane")]),
+        ("my pets/c 1.png 0\nb.png 1", [("my pets/c 1.png", "0"), ("b.png", "1")]),
+        ("my pets/c 1.png\n", [("my pets/c 1.png", None)]),
+        ("big cat, a.png", [("a.png", "big cat")]),
+    ],
+)
+def test_columns_may_be_parted_by_spaces(tmp_path, text, expected):
+    touch(tmp_path, "a.png", "b.png", "my pets/c 1.png")
+    assert listed(table(tmp_path, text, "list.txt"), tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("filename, cat, dog, owl\na.png, 1, 0, 0\nb.png, 0, 1, 0", ["cat", "dog"]),
+        ("id,image,MEL,NV\n1,a.png,0.0,1.0\n2,b.png,1.0,0.0", ["NV", "MEL"]),
+        ("filename,no,yes\na.png,1,0\nb.png,0,1", ["no", "yes"]),
+        ("path,group,ok,bad\na.png,1,TRUE,FALSE\nb.png,0,FALSE,FALSE", ["ok", None]),
+        ("filename,Unlabeled,cat\na.png,1,0\nb.png,0,1", [None, "cat"]),
+        ("path,label,blurred\na.png,1,0\nb.png,0,1", ["1", "0"]),
+        ("path,cat\na.png,1\nb.png,0", ["1", "0"]),
+    ],
+)
+def test_a_column_for_each_class(tmp_path, text, expected):
+    assert labels(table(tmp_path, text)) == expected

@@ -79,7 +79,7 @@ class ClassifierManifest(Manifest):
     """The manifest of a bundle that gives each image one class."""
 
     task: Literal["classification"] = "classification"
-    synsets: list[str] = Field(default=[], description="ImageNet's ids for the labels, if needed.")
+    synsets: list[str] = Field(default=[], description="Other ids for the labels, as ImageNet's.")
     fitting: CovarianceFitting
     sampling: Sampling
     thresholds: ClassifierThresholds

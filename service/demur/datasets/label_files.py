@@ -40,7 +40,13 @@ def find_label_files(folder: Path, images: Sequence[Path], exclusions: Exclusion
             continue
         if file.suffix.lower() in _RECORD_SUFFIXES or _mentions_any(file, images):
             label_files.append(file)
-    return label_files
+    # A spreadsheet that has been saved as a CSV is no rival to that.
+    readable = {file.stem for file in label_files if file.suffix.lower() in TABLE_SUFFIXES}
+    return [
+        file
+        for file in label_files
+        if file.suffix.lower() in TABLE_SUFFIXES or file.stem not in readable
+    ]
 
 
 def label_from(
@@ -69,7 +75,8 @@ def label_from(
         others = [file.name for file in files[1:]]
         raise DataError(
             f"Any of {', '.join(map(str, files))} could hold the folder's labels: give the right "
-            f"one instead of the folder, or pass over the others, as with {exclude_option(*others)}."
+            "one instead of the folder, or pass over the others, as with "
+            f"{exclude_option(*others)}."
         )
 
     file = files[0]

@@ -7,6 +7,7 @@ from demur.datasets.cells import refuse_several_labels, with_label
 from demur.datasets.example import Example
 from demur.datasets.rows import Row
 from demur.datasets.selection import Exclusions
+from demur.datasets.split_names import role_of
 from demur.datasets.tables import LABEL_HEADINGS, Table
 from demur.errors import DataError
 from demur.system.spelling import option
@@ -46,6 +47,8 @@ def read_table(path: Path, exclusions: Exclusions) -> list[Example]:
             )
         examples.append(with_label(example, labels[0] if labels else ""))
     refuse_several_labels(examples)
+    if label_column is None and not class_columns and role_of(path.stem):
+        return _labelled_by_folder(path, examples)
 
     marks = [example.missing_mark for example in examples if example.missing_mark]
     if marks:
@@ -58,6 +61,15 @@ def read_table(path: Path, exclusions: Exclusions) -> list[Example]:
             option("labels"),
         )
     return examples
+
+
+def _labelled_by_folder(path: Path, examples: list[Example]) -> list[Example]:
+    """Label a list such as train.txt, which only says which images of class folders it takes."""
+    folders = [example.files[0].parent for example in examples]
+    if len(set(folders)) < 2 or len({folder.parent for folder in folders}) > 1:
+        return examples
+    log.warning("%s has no labels, so the names of the images' folders are taken.", path)
+    return [with_label(example, example.files[0].parent.name) for example in examples]
 
 
 def _one_hot_columns(table: Table) -> list[int]:

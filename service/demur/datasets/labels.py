@@ -1,10 +1,9 @@
 """Match the labels in a set of images to a network's outputs."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from demur.datasets.example import Example
 from demur.datasets.label_text import cleaned, comparison_key, composed, normalised
 from demur.errors import DataError
 from demur.system.spelling import option
-from demur.system.text import printable, read_lines
+from demur.system.text import printable
 
 UNLABELLED = -1
 """The class index of an image that has no class."""
@@ -22,9 +21,7 @@ FOREIGN = "(foreign)"
 
 _MOST_CLASSES_COUNTED = 20
 _MOST_NAMES_QUOTED = 6
-
-Names = str | PathLike[str] | Sequence[str]
-"""Class names, or a file that holds one a line."""
+_LEADING_ID = re.compile(r"(?P<id>\d+|n\d{8})[ ._-]+(?P<name>.+)")
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class Classes:
 
     names: Sequence[str]
     synsets: Sequence[str] = ()
-    """ImageNet's folder names, such as n01440764, for a network that has its classes."""
+    """The classes' ids, where those are not their indices: n01440764, or numbers from 1."""
 
     def indices_of(self, examples: Sequence[Example]) -> NDArray[np.intp]:
         """Return each image's class index. Unlabelled and foreign images get UNLABELLED.
@@ -67,8 +64,10 @@ class Classes:
             return matched
 
         as_numerals = {label: normalised(label) for label in labels}
-        if set(as_numerals.values()) <= set(numerals):
-            return {label: int(numeral) for label, numeral in as_numerals.items()}
+        for spellings in (self.synsets, numerals):
+            known = _unambiguous([spelling] for spelling in spellings)
+            if set(as_numerals.values()) <= known.keys():
+                return {label: known[numeral] for label, numeral in as_numerals.items()}
 
         raise DataError(
             f"The labels {quote_some(unknown)} each name no class of the model, or several. Its "
@@ -96,10 +95,16 @@ class Classes:
         by_synonym = _unambiguous(_synonyms(name) for name in self.names)
         matched = {}
         for label in labels:
+            # Folders are often named with an id too, as 0_cat and n02085620-Chihuahua are.
+            with_id = _LEADING_ID.fullmatch(label)
             if composed(label) in by_name:
                 matched[label] = by_name[composed(label)]
             elif normalised(label) in by_synonym:
                 matched[label] = by_synonym[normalised(label)]
+            elif with_id and with_id["id"].startswith("n") and with_id["id"] in self.synsets:
+                matched[label] = self.synsets.index(with_id["id"])
+            elif with_id and normalised(with_id["name"]) in by_synonym:
+                matched[label] = by_synonym[normalised(with_id["name"])]
         return matched
 
 
@@ -115,20 +120,6 @@ def _unambiguous(spellings_by_class: Iterable[Sequence[str]]) -> dict[str, int]:
         for spelling in spellings:
             owners[spelling].add(index)
     return {spelling: min(indices) for spelling, indices in owners.items() if len(indices) == 1}
-
-
-def read_names(names: Names) -> list[str]:
-    """Return class names as a list, reading them first if they are in a file.
-
-    Raises:
-        DataError: The file cannot be read, or is empty.
-    """
-    if not isinstance(names, str | PathLike):
-        return list(names)
-    lines = read_lines(Path(names))
-    if not lines:
-        raise DataError(f"{names} holds no class names.")
-    return lines
 
 
 def possible_names(found: set[str], outputs: int) -> list[list[str]]:

@@ -18,7 +18,7 @@ from demur.system.spelling import on_command_line, option
 
 _FOLDER = ""
 _KINDS = (_FOLDER, *TABLE_SUFFIXES, ".zip")
-"""The suffixes of splits. Where a set has its splits in several forms, the first is taken."""
+"""The suffixes of splits. Of several forms, the first that has a validation split is taken."""
 _DEEPEST_WRAPPING = 5
 
 log = logging.getLogger("demur")
@@ -104,11 +104,12 @@ def _training_part(part: Part) -> Part:
     folder = Path(part)
     for _ in range(_DEEPEST_WRAPPING):
         on_disk = locate(folder).path
-        for kind in _KINDS:
-            training = _training_among(_of_kind(on_disk, kind), kind)
-            if training is not None:
-                log.info("%s holds splits, of which %s is fitted.", folder, training.name)
-                return folder / training.name
+        found = [_training_among(_of_kind(on_disk, kind), kind) for kind in _KINDS]
+        forms = [folder / path.name for path in found if path is not None]
+        if forms:
+            training = max(forms, key=lambda path: _sibling(path, "validation") is not None)
+            log.info("%s holds splits, of which %s is fitted.", folder, training.name)
+            return training
         # Unpacking often leaves a set inside a folder or two.
         subfolders = _of_kind(on_disk, _FOLDER)
         if len(subfolders) != 1:

@@ -10,7 +10,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from os.path import isfile
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from urllib.parse import unquote
 
@@ -44,7 +43,7 @@ class ImageFinder:
 
     def knows(self, name: str) -> bool:
         """Return whether there is an image that a cell could name."""
-        return isfile(self.direct(name)) or len(self._matches(name)) > 0
+        return is_file(self.direct(name)) or len(self._matches(name)) > 0
 
     def find(self, names: Iterable[str]) -> dict[str, Path]:
         """Return the file for each cell of a column. A missing one is reported when it is read.
@@ -53,7 +52,7 @@ class ImageFinder:
             DataError: A cell could name several images, or the images are all on a server.
         """
         files = {name: self._in_either_form(name) for name in names}
-        if any(isfile(file) for file in files.values()):
+        if any(is_file(file) for file in files.values()):
             # The paths are sound, so a missing image must not be mistaken for a namesake.
             return files
 
@@ -74,7 +73,7 @@ class ImageFinder:
         if not name.isascii():
             for form in ("NFC", "NFD"):
                 file = self.direct(unicodedata.normalize(form, name))
-                if isfile(file):
+                if is_file(file):
                     return file
         return self.direct(name)
 
@@ -145,6 +144,14 @@ def without_query(name: str) -> str:
     if _URL.match(name):
         return _LOCAL_FILES_URL.sub("/", name).partition("?")[0]
     return name
+
+
+def is_file(path: Path) -> bool:
+    """Return whether a path is a file's, though it may be made from any cell."""
+    try:
+        return path.is_file()
+    except OSError:  # Such as a name that is too long.
+        return False
 
 
 def _as_path(name: str) -> PurePosixPath:

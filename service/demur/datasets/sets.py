@@ -92,6 +92,7 @@ def _open_path(read: Reader, given: Path, selection: Selection) -> list[Example]
         raise DataError(place.as_given(str(error))) from error
     if place.unpacked is None:
         return examples
+    place.refuse_outside(file for example in examples for file in example.files)
     return [
         replace(
             example,

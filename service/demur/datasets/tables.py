@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from demur.datasets.cells import is_missing
-from demur.datasets.locating import ImageFinder, without_query
+from demur.datasets.locating import ImageFinder, is_file, without_query
 from demur.datasets.rows import ROWS_SAMPLED, CellTest, Row, read_rows
 from demur.datasets.selection import Exclusions
 from demur.datasets.walking import entries, has_image_suffix
@@ -57,9 +57,10 @@ class Table:
         start = _start_of_body(rows, first_image)
         self.header = rows[start - 1].cells if start > 0 else []
         self.body = [row for row in rows[start:] if row.cells != self.header]
-        self.file = (
-            self._path_column(rows[first_image]) if self._has_suffixes else self._id_column()
-        )
+        if self._has_suffixes:
+            self.file = self._path_column(rows[first_image])
+        else:
+            self.file = self._id_column()
         self.group = self.headed(*_GROUP_HEADINGS)
 
     @cached_property
@@ -108,7 +109,8 @@ class Table:
             self._files[column] = self._finder.find(self.column(column))
         name = self.cell(row.cells, column)
         file = self._files[column][name]
-        if not name or (self._has_suffixes and not (_is_image_name(name) or file.is_file())):
+        lacks_suffix = self._has_suffixes and not _is_image_name(name)
+        if not name or (lacks_suffix and not is_file(file)):
             raise DataError(
                 f"{self.path}, line {row.line}: column {column + 1} names no image file. Give "
                 "that row an image's path, or remove it."

@@ -7,15 +7,21 @@ plain files are written, so a link in a zip leads nowhere.
 import atexit
 import logging
 import lzma
+import os
 import shutil
+import signal
+import sys
 import tempfile
+import threading
 import zipfile
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PureWindowsPath
 
 from demur.errors import DataError
+from demur.system.spelling import on_command_line
 
 MOST_FILES = 2_000_000
 MOST_EXPANSION = 100
@@ -23,6 +29,7 @@ MOST_EXPANSION = 100
 _BYTES_ALWAYS_ALLOWED = 100 * 10**6
 _SHARE_OF_FREE_SPACE = 0.9
 _ENCRYPTED = 0x1
+_SIGNALLED = 128
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
 _UNPACK_IT = "unpack it yourself, and give the folder"
 
@@ -43,6 +50,17 @@ class Place:
             return text
         folder, archive = self.unpacked
         return text.replace(str(folder), str(archive))
+
+    def refuse_outside(self, files: Iterable[Path]) -> None:
+        """Raise a DataError if a table in a zip leads to a file that is not in the zip."""
+        if self.unpacked is None:
+            return
+        folder, archive = self.unpacked
+        for file in files:
+            if not Path(os.path.normpath(file)).is_relative_to(folder) and os.access(file, os.F_OK):
+                raise DataError(
+                    f"{archive} names a file outside itself, {file}. If you trust it, {_UNPACK_IT}."
+                )
 
 
 def locate(given: Path) -> Place:
@@ -71,6 +89,7 @@ def _unpacked(archive: Path, size: int, modified: int) -> Path:
     """Return the folder that stands for a zip. One that has been modified is unpacked anew."""
     temporary = Path(tempfile.mkdtemp(prefix="demur-"))
     atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    _exit_in_order_when_terminated()
     folder = temporary / archive.name
     try:
         folder.mkdir()
@@ -79,6 +98,13 @@ def _unpacked(archive: Path, size: int, modified: int) -> Path:
         shutil.rmtree(temporary)
         raise
     return folder
+
+
+def _exit_in_order_when_terminated() -> None:
+    """Let the command clean up after SIGTERM. A program that imports demur keeps its signals."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if on_command_line() and is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -8,9 +8,10 @@ from os import PathLike
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 from demur.bundle.locations import Location
+from demur.datasets.class_names import Names
 from demur.datasets.example import Example
 from demur.datasets.joining import Data
-from demur.datasets.labels import FOREIGN, Names, quote_some
+from demur.datasets.labels import FOREIGN, quote_some
 from demur.datasets.selection import Selection
 from demur.errors import DataError, DemurError, ModelError
 from demur.export.sources.opening import Model

@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 
 import demur
+from demur.datasets.labels import Classes
 from demur.datasets.sets import open_set
 from demur.errors import DataError
-from demur.export.checks.classes import new_classes
+from demur.export.checks.classes import candidate_classes, new_classes
 from demur.export.fitting.sets import Sets
 
 
@@ -34,13 +35,13 @@ def test_doubtful_labels_are_classes_only_when_named(tmp_path, labels, cause):
     sets = sets_labelled(tmp_path, *labels)
     with pytest.raises(DataError, match=f"{cause}.*`labels`"):
         new_classes(sets, None)
-    classes = new_classes(sets, labels)
+    classes = new_classes(sets, Classes(labels))
     assert [labels[n] for n in classes.indices_of(sets.data)] == [e.label for e in sets.data]
 
 
 def test_a_class_that_is_named_like_a_missing_value_is_learnt(tmp_path):
     sets = sets_labelled(tmp_path, "EU", "NA")
-    assert set(new_classes(sets, ["EU", "NA"]).indices_of(sets.data)) == {0, 1}
+    assert set(new_classes(sets, Classes(["EU", "NA"])).indices_of(sets.data)) == {0, 1}
 
 
 def nested_sets(folder, tops, inner):
@@ -56,7 +57,7 @@ def test_folders_that_hold_the_same_folders_are_classes_only_when_named(tmp_path
     sets = nested_sets(tmp_path, ["lernen", "probe"], ["cat", "dog"])
     with pytest.raises(DataError, match=r"'lernen', 'probe'.*may be splits.*`labels`"):
         new_classes(sets, None)
-    assert new_classes(sets, ["lernen", "probe"]).names == ["lernen", "probe"]
+    assert new_classes(sets, Classes(["lernen", "probe"])).names == ["lernen", "probe"]
 
 
 def test_class_folders_may_be_divided_by_date(tmp_path):
@@ -74,3 +75,48 @@ def test_a_trained_network_names_its_outputs_once_each(mlp_onnx, mnist, tmp_path
         examples[::9] = [replace(e, label=e.label.upper()) for e in examples[::9]]
     bundle = demur.export_bundle(mlp_onnx, examples, tmp_path / "bundle", unseen=True)
     assert bundle.manifest.labels == names
+
+
+THOUSAND = [f"class {number}" for number in range(1000)]
+SYNSETS = [f"n{number:08}" for number in range(1000)]
+
+
+@pytest.mark.parametrize(
+    ("names", "outputs", "first"),
+    [
+        (Classes(THOUSAND, SYNSETS), 1001, 1),
+        (Classes(["background", *THOUSAND], ["n99999999", *SYNSETS]), 1001, 1),
+        (Classes(["__background__", *THOUSAND], ["n99999999", *SYNSETS]), 1000, 0),
+    ],
+)
+def test_a_background_class_comes_before_imagenets(tmp_path, names, outputs, first):
+    sets = sets_labelled(tmp_path, SYNSETS[0])
+    (classes,) = candidate_classes(sets, names, outputs)
+    assert len(classes.names) == outputs
+    assert classes.indices({SYNSETS[0]}) == {SYNSETS[0]: first}
+    assert classes.names[first] == "class 0"
+
+
+@pytest.mark.parametrize(
+    ("names", "goldfish"),
+    [(None, 2), (THOUSAND, 2), (["background", *THOUSAND], 2), ([*THOUSAND, "background"], 1)],
+)
+def test_synsets_are_found_among_1001_outputs(tmp_path, names, goldfish):
+    pytest.importorskip("timm")
+    sets = sets_labelled(tmp_path, "n01443537")
+    (classes,) = candidate_classes(sets, names and Classes(names), 1001)
+    assert classes.indices(sets.labels) == {"n01443537": goldfish}
+
+
+@pytest.mark.parametrize("names", [None, Classes(THOUSAND)])
+def test_numbers_may_or_may_not_count_the_background(tmp_path, names):
+    candidates = candidate_classes(sets_labelled(tmp_path, "0", "7"), names, 1001)
+    assert [classes.indices({"7"})["7"] for classes in candidates] == [7, 8]
+
+
+def test_names_numbered_from_one_are_tried_in_both_orders(tmp_path):
+    ids = [str(number) for number in range(1, 12)]
+    names = Classes([f"flower {text}" for text in ids], ids)
+    candidates = candidate_classes(sets_labelled(tmp_path, *ids), names, 11)
+    assert [classes.indices({"2"})["2"] for classes in candidates] == [1, 3]
+    assert candidates[1].names[3] == "flower 2"

@@ -3,6 +3,7 @@
 import logging
 import re
 
+from demur.datasets.class_names import SYNSET
 from demur.datasets.example import Example
 from demur.datasets.label_text import normalised
 from demur.datasets.labels import FOREIGN, Classes, possible_names, quote_some, usual_spellings
@@ -15,6 +16,7 @@ from demur.export.sources.hubs import IMAGENET_CLASSES, imagenet
 from demur.images.streaming import batch_size
 from demur.system.spelling import option
 
+_BACKGROUND = "background"
 _TRIAL_IMAGES = 100
 _FEWEST_TO_COMPARE_ON = 256
 _BATCHES_TO_COMPARE_ON = 32
@@ -24,7 +26,7 @@ log = logging.getLogger("demur")
 
 
 def trained_classes(
-    network: SplitNetwork, sets: Sets, names: list[str] | None, check_accuracy: bool
+    network: SplitNetwork, sets: Sets, names: Classes | None, check_accuracy: bool
 ) -> Classes:
     """Return the classes of a trained network, after trying it on some labelled images.
 
@@ -39,9 +41,9 @@ def trained_classes(
         ModelError: The preprocessing or the order of the classes seems wrong.
     """
     labels = sets.labels
-    if network.has_one_logit and names is not None and len(names) == 1:
-        names = _with_negative_class(names[0], labels)
-    candidates = _candidate_classes(sets, names, outputs=len(network.weights[0]))
+    if network.has_one_logit and names is not None and len(names.names) == 1:
+        names = _with_negative_class(names.names[0], labels)
+    candidates = candidate_classes(sets, names, outputs=len(network.weights[0]))
     candidates[0].indices(labels)  # Fail before the long part.
     if not labels:
         return candidates[0]
@@ -65,7 +67,7 @@ def trained_classes(
     return classes
 
 
-def new_classes(sets: Sets, names: list[str] | None) -> Classes:
+def new_classes(sets: Sets, names: Classes | None) -> Classes:
     """Return the classes that a new head is to learn.
 
     Args:
@@ -75,35 +77,108 @@ def new_classes(sets: Sets, names: list[str] | None) -> Classes:
     Raises:
         DataError: The labels are in doubt, or a class has no image to learn from.
     """
-    classes = Classes(names or _new_names(sets))
+    _refuse_unlabelled(sets)
+    classes = names or Classes(_new_names(sets))
     if len(classes.names) < 2:
-        raise DataError(f"{option('new_head')} needs labelled images of at least two classes.")
+        raise DataError(
+            f"{option('new_head')} needs labelled images of at least two classes, and has only "
+            f"{quote_some(classes.names)}: give a folder that holds a folder for each class."
+        )
     classes.indices(sets.labels)  # The calibration images' labels must name classes too.
     check_every_class_present(classes, set(classes.indices_of(sets.data).tolist()))
     return classes
 
 
-def _with_negative_class(positive: str, labels: set[str]) -> list[str] | None:
+def _with_negative_class(positive: str, labels: set[str]) -> Classes | None:
     """Name both classes of a lone logit. None leaves that to the labels, if they lack its name."""
     others = {label for label in labels if normalised(label) != normalised(positive)}
     if len(others) > 1:
         return None
-    return [others.pop() if others else f"not {positive}", positive]
+    return Classes([others.pop() if others else f"not {positive}", positive])
 
 
-def _candidate_classes(sets: Sets, names: list[str] | None, outputs: int) -> list[Classes]:
-    """Return the ways to name a trained network's outputs, the likeliest first."""
-    if names is not None and len(names) != outputs:
-        raise DataError(f"There are {len(names):,} class names for {outputs:,} network outputs.")
+def candidate_classes(sets: Sets, names: Classes | None, outputs: int) -> list[Classes]:
+    """Return the ways to name a trained network's outputs, the likeliest first.
+
+    Raises:
+        DataError: The names or the labels do not fit that number of outputs.
+    """
     labels = sets.labels
-    are_synsets = all(re.fullmatch(r"n\d{8}", label) for label in labels)
-    are_names = labels <= set(names or ())
-    if outputs == IMAGENET_CLASSES and are_synsets and not are_names:
-        official = imagenet()
-        return [Classes(names or official.names, official.synsets)]
-    if names:
-        return [Classes(names)]
-    return [Classes(order) for order in _possible_orders(sets, outputs)]
+    if names is not None:
+        names = _fitted_to_outputs(names, outputs)
+    are_synsets = all(SYNSET.match(label) for label in labels)
+    are_known = names is not None and (labels <= set(names.names) or _has_synsets(names))
+    may_have_background = outputs == IMAGENET_CLASSES + 1 and len(labels) > 0
+    if (outputs == IMAGENET_CLASSES or may_have_background) and are_synsets and not are_known:
+        return [_with_imagenet_synsets(names, outputs)]
+    if names is None:
+        orders = [Classes(order) for order in _possible_orders(sets, outputs)]
+    else:
+        orders = [names, *_sorted_as_text(names)]
+
+    numbers = [str(number) for number in range(IMAGENET_CLASSES)]
+    if may_have_background and labels <= set(numbers):
+        # The labels may count ImageNet's classes without the background.
+        shifted = [_BACKGROUND, *numbers]
+        orders.append(Classes(shifted) if names is None else Classes(names.names, shifted))
+    return orders
+
+
+def _fitted_to_outputs(classes: Classes, outputs: int) -> Classes:
+    """Add or drop the background class with which TensorFlow's ImageNet networks begin."""
+    count = len(classes.names)
+    if count == outputs:
+        return classes
+    if count == IMAGENET_CLASSES == outputs - 1:
+        synsets = [_BACKGROUND, *classes.synsets] if classes.synsets else []
+        return Classes([_BACKGROUND, *classes.names], synsets)
+    if outputs == IMAGENET_CLASSES == count - 1 and _is_background(classes.names[0]):
+        return Classes(classes.names[1:], classes.synsets[1:])
+    raise DataError(
+        f"There are {count:,} class names for {outputs:,} network outputs: "
+        f"{quote_some(classes.names)}. Name each output, one a line, in a file given with "
+        f"{option('labels')}, or learn these classes with {option('new_head')}."
+    )
+
+
+def _with_imagenet_synsets(names: Classes | None, outputs: int) -> Classes:
+    official = imagenet()
+    if names is None:
+        return _fitted_to_outputs(official, outputs)
+    synsets = list(official.synsets)
+    if outputs > IMAGENET_CLASSES:
+        place = len(synsets) if _is_background(names.names[-1]) else 0
+        synsets.insert(place, _BACKGROUND)
+    return Classes(names.names, synsets)
+
+
+def _is_background(name: str) -> bool:
+    return name.strip("_").lower() in (_BACKGROUND, "dummy")
+
+
+def _has_synsets(classes: Classes) -> bool:
+    return any(SYNSET.fullmatch(synset) for synset in classes.synsets)
+
+
+def _sorted_as_text(classes: Classes) -> list[Classes]:
+    """Return the order in which torchvision trains on numbered folders, if that is another."""
+    ids = classes.synsets
+    if not all(text.isdecimal() for text in ids) or list(ids) == sorted(ids):
+        return []
+    name_of = dict(zip(ids, classes.names, strict=True))
+    return [Classes([name_of[text] for text in sorted(ids)], sorted(ids))]
+
+
+def _refuse_unlabelled(sets: Sets) -> None:
+    if any(has_class(example) or example.missing_mark for example in sets.data):
+        return
+    cause = f"but those of {option('data')}, such as {sets.data[0].name}, have no labels"
+    if sets.labels:
+        cause += ", so it is laid out differently from the calibration set"
+    raise DataError(
+        f"{option('new_head')} needs labelled images of at least two classes, {cause}. Sort them "
+        "into a folder for each class, or put a CSV with the columns `path` and `label` among them."
+    )
 
 
 def _possible_orders(sets: Sets, outputs: int) -> list[list[str]]:

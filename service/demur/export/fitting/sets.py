@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from demur.datasets.example import Example
 from demur.datasets.joining import Data
 from demur.datasets.labels import FOREIGN, UNLABELLED, Classes, class_counts
-from demur.datasets.layouts import find_validation_set
+from demur.datasets.layouts import advice_on_test_set, can_calibrate, find_validation_set
 from demur.errors import DataError
 from demur.system.spelling import option
 
@@ -76,17 +76,19 @@ def open_sets(
     Raises:
         DataError: A set cannot be read, or there are no images that the network never saw.
     """
-    data, calibration = find_validation_set(data, calibration)
+    data, validation = find_validation_set(data, calibration)
     examples = read(data)
-    if calibration is not None:
-        return Sets(examples, read(calibration))
+    if validation is not None:
+        held_out = read(validation)
+        if calibration is not None or can_calibrate(validation, held_out, examples, unseen):
+            return Sets(examples, held_out)
     if unseen:
         return Sets(examples, None)
     raise DataError(
         "Calibration needs images that the network never saw; on its own training images it "
         f"looks surer than it is. Give them with {option('calibration')}, keep them in val/ beside "
         f"train/, or pass {option('unseen')} if the network was trained on none of "
-        f"{option('data')}."
+        f"{option('data')}.{advice_on_test_set(data)}"
     )
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from demur.bundle.classification import Quantisation
 from demur.bundle.contents import ClassifierBundle
+from demur.datasets.class_names import read_names
 from demur.datasets.example import Example
-from demur.datasets.labels import read_names
+from demur.datasets.labels import Classes
 from demur.datasets.sets import open_set
 from demur.errors import DataError, ModelError
 from demur.evaluation.scoring import Scored
@@ -99,7 +100,8 @@ def _take_apart(config: ExportConfig, sets: Sets) -> UnfittedClassifier:
         if source.retrained and len(own_names or ()) != len(weights[0]):
             own_names = None
         check_accuracy = config.expect_accuracy is None
-        classes = trained_classes(network, sets, given_names or own_names, check_accuracy)
+        own_classes = Classes(own_names) if own_names else None
+        classes = trained_classes(network, sets, given_names or own_classes, check_accuracy)
     covariance = choose_covariance(backbone.layout, len(classes.names), config.covariance)
     return UnfittedClassifier(backbone, classes, covariance, weights)
 

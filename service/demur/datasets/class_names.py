@@ -1,0 +1,201 @@
+"""Read a file of class names, in the forms in which models and data sets publish them."""
+
+import ast
+import csv
+import json
+import re
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from demur.datasets.labels import Classes
+from demur.errors import DataError
+from demur.system.text import read_text
+
+Names = str | PathLike[str] | Sequence[str]
+"""Class names, or a file that holds them."""
+
+SYNSET = re.compile(r"n\d{8}")
+
+_ID = re.compile(rf"\d+|{SYNSET.pattern}")
+_SPACED_ID = re.compile(rf"(?P<id>{_ID.pattern})(\s*:\s*|[.)]?\s+(-\s+)?)(?P<name>.+)")
+_DELIMITERS = "\t;,|"
+_NAME_KEYS = ("id2label", "labels", "names", "classes", "class_names", "label_names", "categories")
+_NAME_HEADING = re.compile(r"(class|label|category)?[ _]?names?|labels?|class(es)?|category", re.I)
+_ID_HEADING = re.compile(r"(class|label|category)?[ _]?(id|index|idx|number|no)|wnid|synset|", re.I)
+_LEAST_DISTINCT = 0.9
+"""ImageNet has two names twice, but `1 euro` and `2 euro` are names with their numbers."""
+_ONE_A_LINE = "write one name a line, in the order of the outputs"
+
+
+class _Entry(NamedTuple):
+    name: str
+    id: str | None = None
+    """A number or a synset."""
+
+
+def read_names(names: Names) -> Classes:
+    """Return the classes of a list or a file of names, with any ids that the file gives them.
+
+    Raises:
+        DataError: The file cannot be read, is empty, or is in no known form.
+    """
+    if not isinstance(names, str | PathLike):
+        return Classes(list(names))
+    path = Path(names)
+    text = read_text(path).strip()
+    document = _parse_document(path, text)
+    entries = _from_lines(text) if document is None else _from_document(path, document)
+    if not entries:
+        raise DataError(f"{path} holds no class names: {_ONE_A_LINE}.")
+    return _ordered(path, entries)
+
+
+def _ordered(path: Path, entries: list[_Entry]) -> Classes:
+    ids = [entry.id for entry in entries if entry.id is not None]
+    if len(ids) < len(entries):
+        return Classes([entry.name for entry in entries])
+    numbered = all(text.isdecimal() for text in ids)
+    if numbered:
+        ids = [str(int(text)) for text in ids]
+
+    name_of: dict[str, str] = {}
+    for text, entry in zip(ids, entries, strict=True):
+        if name_of.setdefault(text, entry.name) != entry.name:
+            raise DataError(
+                f"{path} gives the id {text} to both {name_of[text]!r} and {entry.name!r}: give "
+                f"each class its own, or {_ONE_A_LINE}."
+            )
+    ids = sorted(name_of, key=int) if numbered else list(name_of)
+    names = [name_of[text] for text in ids]
+    are_indices = ids == [str(index) for index in range(len(ids))]
+    return Classes(names, () if are_indices else ids)
+
+
+def _parse_document(path: Path, text: str) -> Any:
+    """Return the value of JSON or of a Python literal, or None if the text is lines of names."""
+    if not text.startswith(("[", "{")):
+        return None
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as json_error:
+        try:
+            return ast.literal_eval(text)
+        except (SyntaxError, ValueError, TypeError):
+            if path.suffix.lower() != ".json" and not text.startswith("{"):
+                return None  # Such as a first class that is called [background].
+            raise DataError(
+                f"{path} is not valid JSON ({json_error}): mend it, or {_ONE_A_LINE}."
+            ) from json_error
+
+
+def _from_document(path: Path, document: Any) -> list[_Entry]:
+    if isinstance(document, dict):
+        for key in _NAME_KEYS:
+            if isinstance(document.get(key), list | dict):
+                return _from_document(path, document[key])
+        entries = [_from_pair(str(key), value) for key, value in document.items()]
+    else:
+        entries = [_from_item(item) for item in document]
+
+    known = [entry for entry in entries if entry is not None]
+    if len(known) < len(entries):
+        raise DataError(
+            f"{path} is neither a list of class names nor a map between names and numbers: "
+            f"{_ONE_A_LINE}."
+        )
+    return known
+
+
+def _from_pair(key: str, value: object) -> _Entry | None:
+    if isinstance(value, int):
+        return _Entry(key, str(value))
+    if _ID.fullmatch(key):
+        item = _from_item(value)
+        return None if item is None else _Entry(item.name, key)
+    if isinstance(value, str) and _ID.fullmatch(value):
+        return _Entry(key, value)
+    return None
+
+
+def _from_item(item: object) -> _Entry | None:
+    match item:
+        case str() | int():
+            return _Entry(str(item))
+        case [str(synset), str(name)] if SYNSET.fullmatch(synset):
+            return _Entry(name, synset)
+        case {"name": str(name), "id": int(number)}:
+            return _Entry(name, str(number))
+        case {"name": str(name)}:
+            return _Entry(name)
+    return None
+
+
+def _from_lines(text: str) -> list[_Entry]:
+    lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
+    entries = _from_columns(lines) or _from_spaced_ids(lines)
+    if entries:
+        return entries
+    if len(lines) == 1:  # No network has one class, so the line is a list.
+        lines = max((_cells(lines[0], mark) for mark in _DELIMITERS), key=len)
+    return [_Entry(_unquoted(line)) for line in lines]
+
+
+def _from_columns(lines: list[str]) -> list[_Entry] | None:
+    """Read `0,tench` or `tench,0`, with or without a header."""
+    for delimiter in _DELIMITERS:
+        rows = [_cells(line, delimiter) for line in lines]
+        start = next((index for index, row in enumerate(rows) if any(map(_ID.fullmatch, row))), 0)
+        body = rows[start:]
+        header = rows[start - 1] if start else []
+        is_header = len(header) > 1 and any(map(_is_heading, header))
+        if len(body) < 2 or any(len(row) < 2 for row in body) or (header and not is_header):
+            continue
+
+        named = [column for column, cell in enumerate(header) if _NAME_HEADING.fullmatch(cell)]
+        columns = list(zip(*body, strict=False))
+        ids = [column for column, cells in enumerate(columns) if all(map(_ID.fullmatch, cells))]
+        others = [column for column in (*named, *range(len(columns))) if column not in ids]
+        if not ids or not others or others[0] >= len(columns):
+            continue
+        names = list(columns[others[0]])
+        if delimiter == "," and ids == [0] and len(header) <= 2:
+            # The synonyms in `0,tench, Tinca tinca` are seldom quoted.
+            names = [", ".join(row[1:]) for row in body]
+        return [_Entry(name, text) for name, text in zip(names, columns[ids[0]], strict=True)]
+    return None
+
+
+def _from_spaced_ids(lines: list[str]) -> list[_Entry] | None:
+    """Read `0 Cat`, `0: Cat` or `n01440764 tench`, unless the numbers are part of the names."""
+    if lines and all(map(_is_heading, lines[0].removesuffix(":").split())):
+        lines = lines[1:]
+    entries = []
+    for line in lines:
+        match = _SPACED_ID.fullmatch(line)
+        if match is None:
+            return None
+        entries.append(_Entry(_unquoted(match["name"].removesuffix(",")), match["id"]))
+
+    numbers = sorted(int(entry.id) for entry in entries if entry.id and entry.id.isdecimal())
+    count_up = numbers in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
+    distinct = len({entry.name for entry in entries}) >= _LEAST_DISTINCT * len(entries)
+    return entries if count_up and distinct else None
+
+
+def _is_heading(cell: str) -> bool:
+    return bool(_NAME_HEADING.fullmatch(cell) or _ID_HEADING.fullmatch(cell))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _unquoted(name: str) -> str:
+    match = re.fullmatch(r"""(["'])(.+)\1,?""", name)
+    return match[2] if match else name
