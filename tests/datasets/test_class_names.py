@@ -21,6 +21,7 @@ NAMES = ["tench, Tinca tinca", "Great Dane", "owl"]
         'ClassId,SignName\n0,"{0}"\n1,{1}\n2,{2}',
         "My classes\nname;id\n{0};0\n{1};1\n{2};2\n;",
         'id,colour,name\n0,red,"{0}"\n1,blue,{1}\n2,red,{2}',
+        '```csv\nid,name\n0.0,"{0}"\n1.0,{1}\0\n2.0,{2}\n```',
         "names:\n  0: {0}\n  1: {1}\n  2: '{2}'",
         '"{0}",{1},{2}',
         '["{0}", "{1}", "{2}"]',
@@ -79,6 +80,7 @@ def test_folders_may_keep_the_ids_in_their_names():
     ("text", "cause"),
     [
         ("\n", "holds no class names"),
+        ('["cat", ""]', "without a name"),
         ('{"0": "cat", ', "not valid JSON"),
         ('{"model_type": "vit"}', "neither a list"),
         ('{"hidden_size": 768, "layers": 12, "heads": 12}', "the id 12 to both"),

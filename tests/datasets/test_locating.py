@@ -35,6 +35,12 @@ def test_a_missing_image_is_not_replaced_by_a_namesake(tmp_path, rows):
     assert [example.source.exists() for example in open_set(table(tmp_path, rows))] == [True, False]
 
 
+def test_a_mask_does_not_stand_in_for_a_missing_photo(tmp_path):
+    touch(tmp_path, "images/a.jpg", "masks/a.png", "masks/b.png")
+    examples = open_set(table(tmp_path, "a.jpg,cat\nb.jpg,dog"))
+    assert [example.source.exists() for example in examples] == [True, False]
+
+
 def test_a_training_table_takes_no_test_image(tmp_path):
     touch(tmp_path, "train/1.png", "test/1.png", "test/2.png")
     first, second = open_set(table(tmp_path, "id,label\n1,cat\n2,dog", "trainLabels.csv"))

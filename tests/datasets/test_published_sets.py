@@ -68,6 +68,8 @@ WITHOUT_VALIDATION = {
 WITH_VALIDATION = {
     "splits in a wrapper": images("pets/TRAIN/{label}/{n}.png", "pets/test/{n}.png")
     | held_out("pets/Val/{label}/{n}.png"),
+    "a repository": images("data/train/{label}/{n}.png", "figures/{n}.png")
+    | held_out("data/dev/{label}/{n}.png"),
     "Hugging Face": images("data/train/{n}.png")
     | held_out("data/validation/{n}.png")
     | {

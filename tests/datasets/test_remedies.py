@@ -215,6 +215,15 @@ REFUSALS = {
         flat_table("path,class,category\n1.png,cat,pet\n2.png,dog,pet"),
         change({TABLE: "path,label,category\n1.png,cat,pet\n2.png,dog,pet"}),
     ),
+    "line 3 has 'blurred' in column 4": (
+        flat_table("path,cat,dog,notes\n1.png,1,0,\n2.png,0,1,blurred"),
+        change({TABLE: "path,cat,dog\n1.png,1,0\n2.png,0,1"}),
+    ),
+    "is empty": (flat_table(""), REWRITE),
+    "holds one object a line": (
+        steps(files(*FLAT), change({"set/metadata.jsonl": '[\n{"file_name": "1.png"}\n]'})),
+        change({"set/metadata.jsonl": '{"f": "1.png", "label": 0}\n{"f": "2.png", "label": 1}'}),
+    ),
     "names no image file": (flat_table(f"{GOOD_TABLE}\nTotal,2"), REWRITE),
     "has several labels, .'cat', 'dog'": (
         flat_table("path,cat,dog\n1.png,1,1\n2.png,0,1"),

@@ -41,6 +41,7 @@ def test_a_table_can_hold_groups_and_leave_labels_out(tmp_path):
         (b"a.png,a_mask.png,cat\n", "several columns of images"),
         (b"a.png,cat\nb,dog\n", "line 2"),
         (b"path,label\nb,dog\na.png,cat\n", "line 2"),
+        (b"\n", "is empty"),
         (b"id,label\n1,cat\n", "no column of image paths"),
         ("a.png,café\n".encode("cp1252"), "not UTF-8"),
     ],
@@ -116,6 +117,7 @@ def test_columns_may_be_parted_by_spaces(tmp_path, text, expected):
         ("path,group,ok,bad\na.png,1,TRUE,FALSE\nb.png,0,FALSE,FALSE", ["ok", None]),
         ("filename,Unlabeled,cat\na.png,1,0\nb.png,0,1", [None, "cat"]),
         ("path,label,blurred\na.png,1,0\nb.png,0,1", ["1", "0"]),
+        ("path,cat,dog\na.png,1.0E+00,n/a\nb.png,,\uff11", ["cat", "dog"]),
         ("path,cat\na.png,1\nb.png,0", ["1", "0"]),
     ],
 )

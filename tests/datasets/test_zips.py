@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 from demur.datasets import zips
+from demur.datasets.labels import Classes
 from demur.datasets.sets import open_set
 from demur.errors import DataError
 from tests.datasets.small_sets import labels, named, zipped
@@ -34,6 +35,11 @@ def test_images_and_messages_are_named_by_their_path_through_the_zip(tmp_path):
 
 def test_a_zipped_flat_folder_is_no_class(tmp_path):
     assert labels(zipped(tmp_path / "set.zip", {"holiday/1.png": None})) == [None]
+
+
+def test_a_zip_of_one_class_folder_has_that_class_if_it_is_known(tmp_path):
+    examples = open_set(zipped(tmp_path / "set.zip", {"dog/1.png": None}))
+    assert list(Classes(["cat", "dog"]).indices_of(examples)) == [1]
 
 
 def test_a_zip_from_windows(tmp_path):

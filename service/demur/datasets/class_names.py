@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from demur.datasets.label_text import cleaned
 from demur.datasets.labels import Classes
 from demur.errors import DataError
 from demur.system.text import read_text
@@ -21,6 +22,7 @@ SYNSET = re.compile(r"n\d{8}")
 _ID = re.compile(rf"\d+|{SYNSET.pattern}")
 _SPACED_ID = re.compile(rf"(?P<id>{_ID.pattern})(\s*:\s*|[.)]?\s+(-\s+)?)(?P<name>.+)")
 _DELIMITERS = "\t;,|"
+_CODE_FENCE = "```"
 _NAME_KEYS = ("id2label", "labels", "names", "classes", "class_names", "label_names", "categories")
 _NAME_HEADING = re.compile(r"(class|label|category)?[ _]?names?|labels?|class(es)?|category", re.I)
 _ID_HEADING = re.compile(r"(class|label|category)?[ _]?(id|index|idx|number|no)|wnid|synset|", re.I)
@@ -49,6 +51,9 @@ def read_names(names: Names) -> Classes:
     entries = _from_lines(text) if document is None else _from_document(path, document)
     if not entries:
         raise DataError(f"{path} holds no class names: {_ONE_A_LINE}.")
+    entries = [entry._replace(name=cleaned(entry.name.strip())) for entry in entries]
+    if not all(entry.name for entry in entries):
+        raise DataError(f"{path} has a class without a name: {_ONE_A_LINE}.")
     return _ordered(path, entries)
 
 
@@ -75,7 +80,8 @@ def _ordered(path: Path, entries: list[_Entry]) -> Classes:
 
 def _parse_document(path: Path, text: str) -> Any:
     """Return the value of JSON or of a Python literal, or None if the text is lines of names."""
-    if not text.startswith(("[", "{")):
+    is_json = path.suffix.lower() == ".json" or text.startswith("{")
+    if not is_json and not text.startswith("["):
         return None
     try:
         return json.loads(text)
@@ -83,7 +89,7 @@ def _parse_document(path: Path, text: str) -> Any:
         try:
             return ast.literal_eval(text)
         except (SyntaxError, ValueError, TypeError):
-            if path.suffix.lower() != ".json" and not text.startswith("{"):
+            if not is_json:
                 return None  # Such as a first class that is called [background].
             raise DataError(
                 f"{path} is not valid JSON ({json_error}): mend it, or {_ONE_A_LINE}."
@@ -96,8 +102,10 @@ def _from_document(path: Path, document: Any) -> list[_Entry]:
             if isinstance(document.get(key), list | dict):
                 return _from_document(path, document[key])
         entries = [_from_pair(str(key), value) for key, value in document.items()]
-    else:
+    elif isinstance(document, list | tuple):
         entries = [_from_item(item) for item in document]
+    else:
+        entries = [None]
 
     known = [entry for entry in entries if entry is not None]
     if len(known) < len(entries):
@@ -134,6 +142,7 @@ def _from_item(item: object) -> _Entry | None:
 
 def _from_lines(text: str) -> list[_Entry]:
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
+    lines = [line for line in lines if not line.startswith(_CODE_FENCE)]
     entries = _from_columns(lines) or _from_spaced_ids(lines)
     if entries:
         return entries
@@ -190,7 +199,7 @@ def _is_heading(cell: str) -> bool:
 
 def _cells(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    cells = [cell.strip() for cell in cells]
+    cells = [cleaned(cell.strip()) for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
     return cells

@@ -37,7 +37,7 @@ class Example:
     doubt: str | None = None
     """Why the label may be no class. It matters only where the classes are named after labels."""
     enclosing_folder: str | None = None
-    """The one folder that held all of the class folders. It is the label if it names a class."""
+    """The one folder that held all of a set. It is the label if it names a class."""
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -43,21 +43,23 @@ def read_folder(folder: Path, read_table: Reader, exclusions: Exclusions) -> lis
     class_folders = {file: _top_folder(root, file) for file in files if file.parent != root}
     splits = splits_among(set(class_folders.values()))
     if splits:
+        likeliest = max(splits, key=lambda name: role_of(name) == "training")
         raise DataError(
             f"{root} holds splits ({', '.join(splits)}), not classes: name one of them, such as "
-            f"{root / splits[0]}, or repeat the option for several."
+            f"{root / likeliest}, or repeat the option for several."
         )
 
     label_files = [file for level in levels for file in find_label_files(level, files, exclusions)]
+    enclosing = None
+    if root != folder and root.name not in class_folders.values() and not label_files:
+        enclosing = root.name
     if not class_folders:
-        examples = [Example(str(file), file) for file in files]
+        examples = [Example(str(file), file, enclosing_folder=enclosing) for file in files]
         return label_from(folder, label_files, examples, read_table, exclusions)
 
     _refuse_loose_images(root, files, label_files)
     layout_doubt = _doubt_about_classes(root, files)
-    enclosing = None
-    if root != folder and root.name not in class_folders.values():
-        enclosing = root.name
+    if root != folder:
         log.info("The folders in %s are taken for the classes.", root)
     examples = []
     for file, name in class_folders.items():

@@ -147,15 +147,10 @@ def _tables_beside_split(
     if role is None:
         return []
     images = [example.files[0] for example in examples]
-    files = find_label_files(folder.parent, images, exclusions)
-    named = [file for file in files if role_of(file.stem) == role]
-    if named:
-        return named
-
-    present = {_identity(example) for example in examples}
+    present = {file_identity(image) for image in images}
     tables = []
-    for file in files:
-        if role_of(file.stem) is not None or file.suffix.lower() not in TABLE_SUFFIXES:
+    for file in find_label_files(folder.parent, images, exclusions):
+        if role_of(file.stem) not in (role, None) or file.suffix.lower() not in TABLE_SUFFIXES:
             continue
         try:
             table = Table(file, exclusions)
@@ -165,7 +160,7 @@ def _tables_beside_split(
             continue
         if not present.isdisjoint(listed):
             tables.append(file)
-    return tables
+    return [file for file in tables if role_of(file.stem) == role] or tables
 
 
 def _rows_about(

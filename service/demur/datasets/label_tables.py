@@ -1,10 +1,12 @@
 """Read a table's labels, from one column or from a column of 0 and 1 for each class."""
 
 import logging
+from functools import lru_cache
 from pathlib import Path
 
-from demur.datasets.cells import refuse_several_labels, with_label
+from demur.datasets.cells import is_missing, refuse_several_labels, with_label
 from demur.datasets.example import Example
+from demur.datasets.label_text import normalised
 from demur.datasets.rows import Row
 from demur.datasets.selection import Exclusions
 from demur.datasets.split_names import role_of
@@ -14,8 +16,8 @@ from demur.system.spelling import option
 
 # A table with these was written by --review-dir, whose other columns are for the reviewer.
 _REVIEW_HEADINGS = frozenset({"familiarity", "reasons", "version"})
-_YES = frozenset({"1", "1.0", "1,0", "true"})
-_NO = frozenset({"0", "0.0", "0,0", "false", ""})
+_YES = frozenset({"1", "true"})
+_NO = frozenset({"0", "false"})
 _ROBOFLOW_NO_CLASS = "Unlabeled"
 _BOX_COLUMNS = 4
 
@@ -73,26 +75,43 @@ def _labelled_by_folder(path: Path, examples: list[Example]) -> list[Example]:
 
 
 def _one_hot_columns(table: Table) -> list[int]:
-    """Return the columns of the classes, if all that the table says of an image is 0 or 1."""
-    if table.headed("label") is not None:
+    """Return the columns of the classes, if the table has one of 0 and 1 for each.
+
+    Raises:
+        DataError: It has such columns, and something else that could be a label.
+    """
+    if not table.header or table.all_headed(*LABEL_HEADINGS):
         return []
     others = table.filled - {table.file, table.group}
-    binary = []
-    for column, heading in enumerate(table.header):
-        cells = {cell.lower() for cell in table.column(column)}
-        # A column headed `no` may number the rows, or may be a class.
-        could_be_class = column in others or heading.lower() == "no"
-        if could_be_class and cells <= _YES | _NO:
-            binary.append(column)
-    headed = table.all_headed(*LABEL_HEADINGS)
-    if len(binary) < 2 or headed or not others.issubset(binary):
+    # A column headed `no` may number the rows, or may be a class.
+    columns = sorted(others.union(table.all_headed("no")))
+    binary = [column for column in columns if all(map(_is_binary, set(table.column(column))))]
+    if len(binary) < 2:
         return []
+    if not others.issubset(binary):
+        column = min(others.difference(binary))
+        row = next(row for row in table.body if not _is_binary(table.cell(row.cells, column)))
+        raise DataError(
+            f"{table.path} seems to have a column of 0 and 1 for each class, but line {row.line} "
+            f"has {row.cells[column]!r} in column {column + 1}. Mend that cell or remove that "
+            "column. If one column holds the labels, head it `label`. For numbers to predict, "
+            f"use {option('task', 'regression')}."
+        )
     return binary
 
 
+def _is_binary(cell: str) -> bool:
+    return is_missing(cell) or _mark(cell) in _YES | _NO
+
+
+@lru_cache
+def _mark(cell: str) -> str:
+    return normalised(cell.replace(",", "."))
+
+
 def _marked_classes(table: Table, row: Row, columns: list[int]) -> list[str]:
-    marked = [column for column in columns if table.cell(row.cells, column).lower() in _YES]
-    names = [table.header[column] for column in marked]
+    marked = [column for column in columns if _mark(table.cell(row.cells, column)) in _YES]
+    names = [table.cell(table.header, column) for column in marked]
     return [name for name in names if name != _ROBOFLOW_NO_CLASS]
 
 

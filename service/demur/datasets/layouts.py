@@ -19,6 +19,7 @@ from demur.system.spelling import on_command_line, option
 _FOLDER = ""
 _KINDS = (_FOLDER, *TABLE_SUFFIXES, ".zip")
 """The suffixes of splits. Of several forms, the first that has a validation split is taken."""
+_DATA_FOLDERS = ("data", "dataset")
 _DEEPEST_WRAPPING = 5
 
 log = logging.getLogger("demur")
@@ -112,6 +113,8 @@ def _training_part(part: Part) -> Part:
             return training
         # Unpacking often leaves a set inside a folder or two.
         subfolders = _of_kind(on_disk, _FOLDER)
+        if len(subfolders) > 1:
+            subfolders = [path for path in subfolders if path.name.lower() in _DATA_FOLDERS]
         if len(subfolders) != 1:
             break
         folder /= subfolders[0].name

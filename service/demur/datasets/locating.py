@@ -85,29 +85,41 @@ class ImageFinder:
         return folder
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
-        files = defaultdict(list)
+    def _by_ending(self) -> dict[tuple[str, ...], list[Path]]:
+        """The images by their stems, and by their folders' names with their stems."""
+        files: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         for file in walk(self._root).visible:
-            files[_key(_stem(file.name))].append(file)
+            stem = _key(_stem(file.name))
+            files[(stem,)].append(file)
+            files[_key(file.parent.name), stem].append(file)
         return dict(files)
+
+    def _namesakes(self, path: PurePosixPath) -> list[Path]:
+        stem = _key(_stem(path.name))
+        endings: list[tuple[str, ...]] = [(stem,)]
+        if path.parent.name:  # Each of a thousand class folders may have its 1.jpg.
+            endings.insert(0, (_key(path.parent.name), stem))
+        upload = _UPLOAD.fullmatch(str(path))
+        if upload:
+            endings.append((_key(_stem(upload["name"])),))
+        files = next((self._by_ending[key] for key in endings if key in self._by_ending), [])
+        if not has_image_suffix(path.name):
+            return files
+        # The 1.png of a missing 1.jpg may be its mask.
+        return [file for file in files if _format(file.suffix) == _format(path.suffix)]
 
     def _matches(self, name: str) -> list[Path]:
         """Return the images whose paths end most like a cell."""
         path = _as_path(name)
-        files = self._by_stem.get(_key(_stem(path.name)), [])
-        upload = _UPLOAD.fullmatch(str(path))
-        if upload and not files:
-            files = self._by_stem.get(_key(_stem(upload["name"])), [])
-
         from_elsewhere = _URL.match(name) or PureWindowsPath(name).anchor
         wanted = [_key(part) for part in path.parent.parts if part != ".."]
         ranks = {}
-        for file in files:
+        for file in self._namesakes(path):
             folders = [_key(part) for part in file.parent.relative_to(self._root).parts]
             shared = _shared_ending(wanted, folders)
             # cat/1.png is never dog/1.png.
             if from_elsewhere or shared == min(len(wanted), len(folders)):
-                ranks[file] = (shared, folders == wanted, file.name == path.name)
+                ranks[file] = (shared, folders == wanted, path.name in (file.name, file.stem))
         best = max(ranks.values(), default=None)
         return [file for file, rank in ranks.items() if rank == best]
 
@@ -130,7 +142,7 @@ class ImageFinder:
             files = [file for file in files if not self._exclusions.leaves_out(file)] or files[:1]
         if len(files) == 1:
             return files[0]
-        first, second, *_ = files
+        first, second, *_ = sorted(files, key=lambda file: role_of(file.parent.name) == "test")
         differing = [part for part in second.parent.parts if part not in first.parts]
         glob = differing[0] if differing else f"*{second.suffix}"
         raise DataError(
@@ -162,6 +174,10 @@ def _as_path(name: str) -> PurePosixPath:
 
 def _stem(name: str) -> str:
     return name.rpartition(".")[0] if has_image_suffix(name) else name
+
+
+def _format(suffix: str) -> str:
+    return suffix.lower().replace("jpeg", "jpg").replace("tiff", "tif")
 
 
 def _key(name: str) -> str:

@@ -39,6 +39,8 @@ def read_rows(path: Path, is_image: CellTest, exists: CellTest) -> tuple[list[Ro
         DataError: The file cannot be read.
     """
     text = read_text(path)
+    if not text.strip():
+        raise DataError(f"{path} is empty: give it a row for each image, such as cats/1.jpg,cat.")
     if path.suffix.lower() in _JSON_SUFFIXES:
         return _json_rows(path, text), ""
 
@@ -120,7 +122,10 @@ def _parse_json(path: Path, text: str, first_line: int) -> object:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise DataError(f"{path}, line {line}, is not valid JSON: {error.msg}.") from error
+        raise DataError(
+            f"{path}, line {line}, is not valid JSON: {error.msg}. A .jsonl file holds one object "
+            "a line, and a .json file holds one list of them."
+        ) from error
 
 
 def _as_cell(value: object) -> str:

@@ -110,21 +110,28 @@ def _open_on_disk(read: Reader, path: Path, name: str, selection: Selection) -> 
     exclusions = Exclusions(root, selection.exclude)
     if not path.is_dir():
         return _selected(read(path, exclusions), name, root, exclusions, selection)
+    _refuse_idx_folder(path, exclusions)
     examples = read_folder(path, read, exclusions)
     if not examples:
         _refuse_packed_images(path)
     return _selected(examples, name, root, exclusions, selection)
 
 
+def _refuse_idx_folder(folder: Path, exclusions: Exclusions) -> None:
+    # Kaggle keeps each file in a folder of the same name.
+    found = [*folder.glob("*idx3*"), *folder.glob("*idx3*/*")]
+    files = [file for file in found if _IDX_IMAGES.fullmatch(file.name) and file.is_file()]
+    files = [file for file in files if not exclusions.leaves_out(file)]
+    if files:
+        raise DataError(f"{folder} holds IDX files: name the images file, such as {max(files)}.")
+
+
 def _refuse_packed_images(folder: Path) -> None:
     """Raise a DataError if a folder without image files holds a file that may hold images."""
-    files = entries(folder) + sorted(folder.glob("*/*"))
-    for file in reversed([file for file in files if file.is_file()]):
-        if _IDX_IMAGES.fullmatch(file.name):
-            raise DataError(f"{folder} holds IDX files: name the images file, such as {file}.")
-    for file in files:
+    below = [file for subfolder in entries(folder) for file in entries(subfolder)]
+    for file in entries(folder) + below:
         suffix = file.suffix.lower()
-        if suffix in (".zip", ".npz"):
+        if suffix in (".zip", ".npz") or _IDX_IMAGES.fullmatch(file.name):
             raise DataError(f"There are no images in {folder}, but it holds {file}: name that.")
         if suffix in _REMEDIES and _REMEDIES[suffix] != _SAVE_AS_CSV:
             raise DataError(
