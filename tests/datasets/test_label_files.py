@@ -20,6 +20,7 @@ def test_a_flat_folder_is_labelled_by_its_table(tmp_path, inside):
     [
         {"metadata.jsonl": '{"file_name": "a.png", "label": '},
         {"labels.xlsx": "PK"},
+        {"project.json": '[{"data": {"image": "/data/upload/1/0a1b2c3d-a.png"}}]'},
         {"labels.csv": "id,label\nz,cat"},
         {"labels.csv": "elsewhere/z.png,cat"},
         {"out.csv": "file,class,confidence\na.png,cat,0.9"},

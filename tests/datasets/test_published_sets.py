@@ -38,7 +38,7 @@ WITHOUT_VALIDATION = {
     | held_out("seg_test/seg_test/{label}/{n}.png", "seg_pred/seg_pred/{n}.png"),
     "a competition": images("train_images/{n}.png", "test_images/{n}.png")
     | {
-        "train.csv": "id_code,diagnosis\n1,cat\n2,dog",
+        "train.csv": "id_code,diagnosis,age\n1,cat,3\n2,dog,5",
         "test.csv": "id_code\n1\n2",
         "sample_submission.csv": "id_code,diagnosis\n1,cat\n2,cat",
     },

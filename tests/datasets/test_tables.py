@@ -61,6 +61,7 @@ def test_an_unclear_table_is_explained(tmp_path, content, cause):
         'b.png,"cat, dog"',
         "b.png,cat dog",
         "b.png,cat,dog",
+        'b.png,"{""choices"": [""cat"", ""dog""]}"',
         "b.png,\"['cat', 'dog']\"",
     ],
 )

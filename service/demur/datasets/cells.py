@@ -17,6 +17,8 @@ _MISSING = frozenset(
 )
 _MISSING_OR_CLASS = frozenset({"none", "nil", "missing", "unlabelled", "unlabeled"})
 
+# Label Studio wraps its lists in an object.
+_WRITTEN_LIST = re.compile(r'\[.*,.*\]|\{"choices": *\[.*,.*\]\}', flags=re.DOTALL)
 _LIST_SEPARATOR = r"[;|]"
 # These are common within names too, such as "tench, Tinca tinca".
 _WEAK_SEPARATORS = (r"[,+&/]", r"\s")
@@ -58,7 +60,7 @@ def refuse_several_labels(examples: Sequence[Example]) -> None:
 
 
 def _is_list(label: str, item_counts: Counter[str]) -> bool:
-    if label.startswith("[") and label.endswith("]") and "," in label:
+    if _WRITTEN_LIST.fullmatch(label):
         return True
     # A class's name may hold any mark, so it is a list only if an item occurs elsewhere too.
     items = _split(label, _LIST_SEPARATOR)

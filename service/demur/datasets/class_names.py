@@ -20,7 +20,9 @@ Names = str | PathLike[str] | Sequence[str]
 SYNSET = re.compile(r"n\d{8}")
 
 _ID = re.compile(rf"\d+|{SYNSET.pattern}")
-_SPACED_ID = re.compile(rf"(?P<id>{_ID.pattern})(\s*:\s*|[.)]?\s+(-\s+)?)(?P<name>.+)")
+_ID_AND_NAME = re.compile(rf"(?P<id>{_ID.pattern})(\s*:\s*|[.)]?\s+(-\s+)?)(?P<name>.+)")
+_NAME_AND_NUMBER = re.compile(r"(?P<name>.+?):?\s+(?P<id>\d+)")
+_SYNSET_AND_NAME = re.compile(rf"(?P<id>{SYNSET.pattern})[\s,]+(?P<name>.+)")
 _DELIMITERS = "\t;,|"
 _CODE_FENCE = "```"
 _NAME_KEYS = ("id2label", "labels", "names", "classes", "class_names", "label_names", "categories")
@@ -48,7 +50,10 @@ def read_names(names: Names) -> Classes:
     path = Path(names)
     text = read_text(path).strip()
     document = _parse_document(path, text)
-    entries = _from_lines(text) if document is None else _from_document(path, document)
+    try:
+        entries = _from_lines(text) if document is None else _from_document(path, document)
+    except csv.Error as error:
+        raise DataError(f"{path} is no list of class names ({error}): {_ONE_A_LINE}.") from error
     if not entries:
         raise DataError(f"{path} holds no class names: {_ONE_A_LINE}.")
     entries = [entry._replace(name=cleaned(entry.name.strip())) for entry in entries]
@@ -74,6 +79,10 @@ def _ordered(path: Path, entries: list[_Entry]) -> Classes:
             )
     ids = sorted(name_of, key=int) if numbered else list(name_of)
     names = [name_of[text] for text in ids]
+    with_synsets = [_SYNSET_AND_NAME.fullmatch(name) for name in names]
+    if all(with_synsets):  # As in `0 n01440764 tench`.
+        names = [match["name"] for match in with_synsets if match]
+        ids = [match["id"] for match in with_synsets if match]
     are_indices = ids == [str(index) for index in range(len(ids))]
     return Classes(names, () if are_indices else ids)
 
@@ -143,7 +152,11 @@ def _from_item(item: object) -> _Entry | None:
 def _from_lines(text: str) -> list[_Entry]:
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
     lines = [line for line in lines if not line.startswith(_CODE_FENCE)]
-    entries = _from_columns(lines) or _from_spaced_ids(lines)
+    entries = (
+        _from_columns(lines)
+        or _from_spaced_ids(lines, _ID_AND_NAME)
+        or _from_spaced_ids(lines, _NAME_AND_NUMBER)
+    )
     if entries:
         return entries
     if len(lines) == 1:  # No network has one class, so the line is a list.
@@ -176,19 +189,21 @@ def _from_columns(lines: list[str]) -> list[_Entry] | None:
     return None
 
 
-def _from_spaced_ids(lines: list[str]) -> list[_Entry] | None:
-    """Read `0 Cat`, `0: Cat` or `n01440764 tench`, unless the numbers are part of the names."""
+def _from_spaced_ids(lines: list[str], pattern: re.Pattern[str]) -> list[_Entry] | None:
+    """Read `0 Cat`, `Cat 0` or `n01440764 tench`, unless the numbers are part of the names."""
     if lines and all(map(_is_heading, lines[0].removesuffix(":").split())):
         lines = lines[1:]
     entries = []
     for line in lines:
-        match = _SPACED_ID.fullmatch(line)
+        match = pattern.fullmatch(line)
         if match is None:
             return None
         entries.append(_Entry(_unquoted(match["name"].removesuffix(",")), match["id"]))
 
     numbers = sorted(int(entry.id) for entry in entries if entry.id and entry.id.isdecimal())
-    count_up = numbers in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
+    # A number after a name is more often part of it, as in `Apollo 1`, so it must count from 0.
+    starts = (0, 1) if pattern is _ID_AND_NAME else (0,)
+    count_up = any(numbers == list(range(start, start + len(numbers))) for start in starts)
     distinct = len({entry.name for entry in entries}) >= _LEAST_DISTINCT * len(entries)
     return entries if count_up and distinct else None
 

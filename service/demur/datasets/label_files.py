@@ -21,6 +21,8 @@ _RECORD_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet
 _TEXT_SUFFIXES = (".txt", ".json", ".ndjson", ".xml", ".yaml", ".yml")
 _NOTICE = re.compile("licen[cs]e|readme|attribution|credits|sums|submission", flags=re.IGNORECASE)
 _WORD_SEPARATOR = re.compile(r"""[\s/\\,;|"'<>]+""")
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+"""What Label Studio puts before the name of a file."""
 _CHARACTERS_SEARCHED = 2**20
 
 Reader = Callable[[Path, Exclusions], list[Example]]
@@ -130,7 +132,9 @@ def _mentions_any(file: Path, images: Sequence[Path]) -> bool:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from error
     # A name with spaces in it is known by its last word.
     last_words = {image.name.split()[-1] for image in images}
-    if not last_words.isdisjoint(_WORD_SEPARATOR.split(text)):
+    words = _WORD_SEPARATOR.split(text)
+    originals = [_UPLOAD_PREFIX.sub("", word) for word in words]
+    if not last_words.isdisjoint(words + originals):
         return True
     # Any text may hold a word that is an image's id, but only a list begins most lines with one.
     stems = {image.stem for image in images}

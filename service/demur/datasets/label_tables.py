@@ -16,6 +16,7 @@ from demur.system.spelling import option
 
 # A table with these was written by --review-dir, whose other columns are for the reviewer.
 _REVIEW_HEADINGS = frozenset({"familiarity", "reasons", "version"})
+_SUBJECT_HEADINGS = ("diagnosis", "dx", "species", "breed")
 _YES = frozenset({"1", "true"})
 _NO = frozenset({"0", "false"})
 _ROBOFLOW_NO_CLASS = "Unlabeled"
@@ -126,7 +127,7 @@ def _label_column(table: Table) -> int | None:
     """Return the column that is headed as labels, or else the only one that could hold them."""
     headed = table.all_headed("label") or table.all_headed(*LABEL_HEADINGS)
     others = sorted(table.filled - {table.file, table.group})
-    candidates = headed or _without_box(table, others)
+    candidates = headed or table.all_headed(*_SUBJECT_HEADINGS) or _without_box(table, others)
     if not candidates:
         return None
     if len(candidates) > 1:

@@ -53,6 +53,8 @@ class Classes:
             DataError: A label names no class, or several.
         """
         numerals = [str(index) for index in range(len(self.names))]
+        if any(synset.isdecimal() for synset in self.synsets):
+            numerals = []  # A number must mean the same, whichever others a set holds.
         for spellings in (self.names, self.synsets, numerals):
             known = _unambiguous([spelling] for spelling in spellings)
             if labels <= known.keys():

@@ -48,7 +48,8 @@ def advice_on_test_set(data: Data) -> str:
         return ""
     return (
         f" There is a test split, which is used only if you name it: add {_calibrating_on(tests)}"
-        " to calibrate on it. It is then no longer a fair test of the bundle."
+        " to calibrate on it. It is then no longer a fair test of the bundle, and must have "
+        "labels if an error rate is to be promised."
     )
 
 

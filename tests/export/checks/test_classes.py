@@ -120,3 +120,11 @@ def test_names_numbered_from_one_are_tried_in_both_orders(tmp_path):
     candidates = candidate_classes(sets_labelled(tmp_path, *ids), names, 11)
     assert [classes.indices({"2"})["2"] for classes in candidates] == [1, 3]
     assert candidates[1].names[3] == "flower 2"
+
+
+def test_a_number_means_the_same_in_every_part_of_a_set(tmp_path):
+    names = Classes(["cat", "dog", "owl"], ["1", "2", "3"])
+    assert new_classes(sets_labelled(tmp_path, "0", "1", "2"), names).indices({"1"}) == {"1": 1}
+    assert new_classes(sets_labelled(tmp_path, "1", "2", "3"), names).indices({"1"}) == {"1": 0}
+    with pytest.raises(DataError, match="name no class"):
+        names.indices({"0", "1"})

@@ -78,7 +78,7 @@ def new_classes(sets: Sets, names: Classes | None) -> Classes:
         DataError: The labels are in doubt, or a class has no image to learn from.
     """
     _refuse_unlabelled(sets)
-    classes = names or Classes(_new_names(sets))
+    classes = _counted_as_labels_are(names or Classes(_new_names(sets)), sets.labels)
     if len(classes.names) < 2:
         raise DataError(
             f"{option('new_head')} needs labelled images of at least two classes, and has only "
@@ -105,7 +105,7 @@ def candidate_classes(sets: Sets, names: Classes | None, outputs: int) -> list[C
     """
     labels = sets.labels
     if names is not None:
-        names = _fitted_to_outputs(names, outputs)
+        names = _fitted_to_outputs(_counted_as_labels_are(names, labels), outputs)
     are_synsets = all(SYNSET.match(label) for label in labels)
     are_known = names is not None and (labels <= set(names.names) or _has_synsets(names))
     may_have_background = outputs == IMAGENET_CLASSES + 1 and len(labels) > 0
@@ -122,6 +122,14 @@ def candidate_classes(sets: Sets, names: Classes | None, outputs: int) -> list[C
         shifted = [_BACKGROUND, *numbers]
         orders.append(Classes(shifted) if names is None else Classes(names.names, shifted))
     return orders
+
+
+def _counted_as_labels_are(classes: Classes, labels: set[str]) -> Classes:
+    """Drop ids that count from 1 if the labels count from 0."""
+    counts_from_one = "1" in classes.synsets and "0" not in classes.synsets
+    if counts_from_one and "0" in map(normalised, labels):
+        return Classes(classes.names)
+    return classes
 
 
 def _fitted_to_outputs(classes: Classes, outputs: int) -> Classes:
