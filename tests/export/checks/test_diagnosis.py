@@ -9,6 +9,7 @@ import torch
 
 import demur
 from demur.cli import main
+from demur.datasets.labels import Classes
 from demur.errors import ModelError
 from demur.export.backbone.splitting import split_network
 from demur.export.checks.classes import trained_classes
@@ -108,7 +109,9 @@ def test_wrong_calibration_labels_stop_export_and_recalibration(
 
 def diagnosed(network, examples, names, **options):
     split = split_network(Source(networks.mlp_graph(network)), examples, options)
-    return trained_classes(split, Sets(examples, None), names, check_accuracy=True)
+    return trained_classes(
+        split, Sets(examples, None), names and Classes(names), check_accuracy=True
+    )
 
 
 @pytest.mark.parametrize("order", ["1234567890", "1023456789"])
