@@ -12,8 +12,8 @@ import torch
 from benchmarks.flag.networks import Network
 from demur.bundle.contents import ClassifierBundle
 from demur.bundle.manifest import Guarantees
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import Classes
 from demur.export.calibration.classification import calibrate_classifier
 from demur.export.calibration.familiarity import CalibratedFlag, calibrate_flag
 from demur.export.calibration.guarantees import parse_guarantees

@@ -4,7 +4,8 @@ import struct
 import numpy as np
 import pytest
 
-from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.classes import Classes
+from demur.datasets.labels import UNLABELLED
 from demur.datasets.sets import open_set
 from demur.errors import DataError
 from tests.datasets.small_sets import IMAGES

@@ -1,7 +1,7 @@
 import pytest
 
 from demur.datasets.class_names import read_names
-from demur.datasets.labels import Classes
+from demur.datasets.classes import Classes
 from demur.errors import DataError
 from tests.datasets.small_sets import table
 

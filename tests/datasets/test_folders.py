@@ -1,6 +1,7 @@
 import pytest
 
-from demur.datasets.labels import FOREIGN, Classes
+from demur.datasets.classes import Classes
+from demur.datasets.labels import FOREIGN
 from demur.datasets.sets import open_set
 from demur.datasets.walking import image_files
 from demur.errors import DataError

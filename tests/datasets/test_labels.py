@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import FOREIGN, UNLABELLED, Classes, class_counts, usual_spellings
+from demur.datasets.labels import FOREIGN, UNLABELLED, class_counts, usual_spellings
 from demur.errors import DataError
 
 CLASSES = Classes(

@@ -1,6 +1,7 @@
 import pytest
 
-from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.classes import Classes
+from demur.datasets.labels import UNLABELLED
 from demur.datasets.sets import open_set
 from demur.errors import DataError
 from tests.datasets.small_sets import labels, listed, table, touch

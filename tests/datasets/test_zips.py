@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from demur.datasets import zips
-from demur.datasets.labels import Classes
+from demur.datasets.classes import Classes
 from demur.datasets.sets import open_set
 from demur.errors import DataError
 from tests.datasets.small_sets import labels, named, zipped

@@ -10,7 +10,7 @@ from pydantic import Field
 from demur.bundle.manifest import FamiliarityThreshold, Fitting, Manifest, RateKind, Record
 from demur.bundle.serialisation import ArrayReader, Arrays, Schema, Stored, as_array
 from demur.bundle.state import KRONECKER, State, read_common_state, reader_for
-from demur.datasets.labels import Classes
+from demur.datasets.classes import Classes
 from demur.uncertainty.laplace.covariance import (
     BlockCovariance,
     CovarianceForm,

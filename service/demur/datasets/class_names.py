@@ -9,8 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from demur.datasets.classes import Classes
 from demur.datasets.label_text import cleaned
-from demur.datasets.labels import Classes
 from demur.errors import DataError
 from demur.system.text import read_text
 

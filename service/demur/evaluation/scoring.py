@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.labels import UNLABELLED
 from demur.datasets.ledger import Digests
 from demur.runtime.devices import to_device
 from demur.runtime.features import FeatureSet

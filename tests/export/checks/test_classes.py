@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import demur
-from demur.datasets.labels import Classes
+from demur.datasets.classes import Classes
 from demur.datasets.sets import open_set
 from demur.errors import DataError
 from demur.export.checks.classes import candidate_classes, new_classes

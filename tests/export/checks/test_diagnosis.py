@@ -9,7 +9,7 @@ import torch
 
 import demur
 from demur.cli import main
-from demur.datasets.labels import Classes
+from demur.datasets.classes import Classes
 from demur.errors import ModelError
 from demur.export.backbone.splitting import split_network
 from demur.export.checks.classes import trained_classes

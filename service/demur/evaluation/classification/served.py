@@ -8,8 +8,9 @@ import numpy as np
 
 from demur.bundle.classification import ClassifierManifest
 from demur.bundle.manifest import Record
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import FOREIGN, UNLABELLED, Classes
+from demur.datasets.labels import FOREIGN, UNLABELLED
 from demur.errors import DataError
 from demur.evaluation.review_tables import ServedAnswer
 from demur.system.text import spreadsheet_safe

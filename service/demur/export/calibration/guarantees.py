@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from demur.bundle.classification import PAPER_THRESHOLD
 from demur.bundle.manifest import Guarantees
-from demur.datasets.labels import FOREIGN, Classes, quote_some
+from demur.datasets.classes import Classes
+from demur.datasets.labels import FOREIGN, quote_some
 from demur.errors import DataError, DemurError
 from demur.evaluation.scoring import Scored
 from demur.export.config import SharedOptions

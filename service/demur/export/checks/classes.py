@@ -4,9 +4,10 @@ import logging
 import re
 
 from demur.datasets.class_names import SYNSET
+from demur.datasets.classes import Classes, possible_names
 from demur.datasets.example import Example
 from demur.datasets.label_text import normalised
-from demur.datasets.labels import FOREIGN, Classes, possible_names, quote_some, usual_spellings
+from demur.datasets.labels import FOREIGN, quote_some, usual_spellings
 from demur.errors import DataError
 from demur.export.backbone.splitting import SplitNetwork
 from demur.export.checks.diagnosis import Trial, has_class

@@ -13,8 +13,9 @@ import onnx
 from numpy.typing import NDArray
 from scipy import special
 
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import FOREIGN, UNLABELLED, Classes
+from demur.datasets.labels import FOREIGN, UNLABELLED
 from demur.errors import DemurError, ModelError
 from demur.evaluation.metrics import sign_test
 from demur.export.backbone.splitting import SplitNetwork

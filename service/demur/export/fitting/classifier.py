@@ -10,7 +10,8 @@ from torch import Tensor
 
 from demur.bundle.classification import CovarianceFitting
 from demur.bundle.contents import ClassifierBundle
-from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.classes import Classes
+from demur.datasets.labels import UNLABELLED
 from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.splits import deal_folds
 from demur.export.backbone.feature_graph import FeatureGraph

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from demur.bundle.contents import AnyBundle
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.labels import UNLABELLED
 from demur.export.backbone.feature_graph import HEAD_INPUT
 from demur.export.fitting.tuning import Trial
 from demur.graph.editing import cut

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from demur.datasets.labels import Classes
+from demur.datasets.classes import Classes
 from demur.errors import DataError
 from demur.runtime.features import FeatureSet
 from demur.system.spelling import option

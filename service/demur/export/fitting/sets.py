@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
 from demur.datasets.joining import Data
-from demur.datasets.labels import FOREIGN, UNLABELLED, Classes, class_counts
+from demur.datasets.labels import FOREIGN, UNLABELLED, class_counts
 from demur.datasets.layouts import advice_on_test_set, can_calibrate, find_validation_set
 from demur.errors import DataError
 from demur.system.spelling import option

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import Classes
 from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.splits import count_groups, split_off
 from demur.errors import DataError

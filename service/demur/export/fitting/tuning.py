@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from demur.bundle.classification import Sampling
-from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.classes import Classes
+from demur.datasets.labels import UNLABELLED
 from demur.runtime.devices import to_device
 from demur.runtime.features import FeatureSet
 from demur.tasks.classification.head import LaplaceHead

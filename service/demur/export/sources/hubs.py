@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-from demur.datasets.labels import Classes
+from demur.datasets.classes import Classes
 from demur.errors import ModelError
 
 IMAGENET_CLASSES = 1000

@@ -9,8 +9,8 @@ from torch import Tensor
 from demur.bundle.classification import Quantisation
 from demur.bundle.contents import ClassifierBundle
 from demur.datasets.class_names import read_names
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import Classes
 from demur.datasets.sets import open_set
 from demur.errors import DataError, ModelError
 from demur.evaluation.scoring import Scored

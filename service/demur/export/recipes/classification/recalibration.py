@@ -9,8 +9,9 @@ import torch
 
 from demur.bundle.contents import ClassifierBundle
 from demur.bundle.manifest import Guarantees
+from demur.datasets.classes import Classes
 from demur.datasets.example import Example
-from demur.datasets.labels import UNLABELLED, Classes
+from demur.datasets.labels import UNLABELLED
 from demur.datasets.layouts import find_validation_set
 from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.sets import open_set
