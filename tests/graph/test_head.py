@@ -187,6 +187,11 @@ def test_scores_and_names_are_found_behind_a_decision(decision, names, tmp_path)
     assert headless_network(source, EXAMPLES, {}).layout.feature_width == 8
 
 
+def test_an_output_that_is_a_constant_is_passed_over():
+    model = network("y = Gemm(f, w, b)", "float[N, 3] y, float[3] b")
+    assert split_network(Source(model), EXAMPLES, {}).weights[0].shape == (3, 9)
+
+
 def test_nodes_may_come_in_any_order(tmp_path):
     model = network(SOFTMAX)
     model.graph.node.reverse()

@@ -3,9 +3,16 @@
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
+from demur.errors import ModelError
 from demur.graph.editing import copied, replace_all
 from demur.graph.operators import RESHAPES
-from demur.graph.wiring import attributes_of, constant_tensors, output_names, producers_of
+from demur.graph.wiring import (
+    attributes_of,
+    constant_tensors,
+    output_names,
+    producers_of,
+    varying_tensors,
+)
 
 _LOOKUPS = frozenset({"Gather", "ArrayFeatureExtractor"})
 """Their first input is a table, and their second holds places in it."""
@@ -13,9 +20,16 @@ _RENAMINGS = frozenset({"CategoryMapper", "LabelEncoder"})
 
 
 def with_scores_as_outputs(model: ModelProto) -> ModelProto:
-    """Return the model with each output that is read off class scores replaced by those scores."""
+    """Return the model with each output that is read off class scores replaced by those scores.
+
+    An output that does not depend on the image, such as a table of names, is left out.
+    """
+    varying = varying_tensors(model)
+    answers = [name for name in output_names(model) if name in varying]
+    if not answers:
+        raise ModelError("No output of the network depends on the image: export it again.")
     outputs = []
-    for output in output_names(model):
+    for output in answers:
         steps = _decision_steps(model, output)
         outputs.append(steps[-1].input[0] if steps else output)
     if outputs == output_names(model):

@@ -54,7 +54,10 @@ def network_input(model: ModelProto) -> NetworkInput:
     inputs = _inputs_without_weights(model)
     if len(inputs) != 1:
         names = [source.name for source in inputs]
-        raise ModelError(f"The network must have one input, the image; it has {names}.")
+        raise ModelError(
+            f"The network must have one input, the image; it has {names}. Export the part that "
+            "reads only the image."
+        )
     (source,) = inputs
 
     lengths = [length if length > 0 else None for length in _declared_lengths(source)]

@@ -76,7 +76,10 @@ def without_last_layers(
     vectors = [name for name in outputs if graph.is_vector(name)]
     if not vectors:
         shape = graph.value(outputs[0]).shape[1:]
-        raise ModelError(f"The network must end in pooled features, not in {shape}.")
+        raise ModelError(
+            f"The network must end in pooled features, not in {shape}. Export it with its pooling "
+            "layer, or with an average over the positions."
+        )
 
     candidates = [_head_behind(graph, name, classes) for name in vectors]
     heads = _last_heads(model, graph, [head for head in candidates if head is not None])

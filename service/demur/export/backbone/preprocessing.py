@@ -177,7 +177,7 @@ def resolve_preprocessing(
     if resolved.shape != implied.shape and declared.layout != "flat":
         raise ModelError(
             f"The network takes {implied.shape} (height, width, channels), but the options ask "
-            f"for {resolved.shape}."
+            f"for {resolved.shape}. Leave out {option('size')} and {option('colour')}."
         )
     return resolved.with_covering_crop()
 

@@ -105,7 +105,10 @@ def _export(
     except torch.onnx.OnnxExporterError as error:
         cause = error.__cause__ or error
         first_line = str(cause).strip().splitlines()[0]
-        raise ModelError(f"torch.onnx.export cannot convert the network: {first_line}") from error
+        raise ModelError(
+            f"torch.onnx.export cannot convert the network: {first_line} Write that step with "
+            "plain tensor operations, without a branch on their values, or give an ONNX file."
+        ) from error
 
     assert program is not None
     weights = [value.const_value for value in program.model.graph.initializers.values()]

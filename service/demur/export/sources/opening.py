@@ -74,7 +74,10 @@ def _load_program(path: Path) -> torch.export.ExportedProgram:
         with warnings.catch_warnings(action="ignore"):
             return torch.export.load(path)
     except Exception as error:
-        raise ModelError(f"{path} was not written by torch.export.save: {error}") from error
+        raise ModelError(
+            f"torch.export.load cannot read {path} ({error}). Save it with torch.export.save, in "
+            f"torch {torch.__version__}."
+        ) from error
 
 
 def _build_module(reference: str) -> nn.Module:
@@ -98,5 +101,8 @@ def _build_module(reference: str) -> nn.Module:
         sys.path.remove(search_path)
 
     if not isinstance(network, nn.Module):
-        raise ModelError(f"{reference} gave a {type(network).__name__}, not a torch.nn.Module.")
+        raise ModelError(
+            f"{reference} gave a {type(network).__name__}, not a torch.nn.Module. Name a function "
+            "that returns the network alone."
+        )
     return network
