@@ -16,7 +16,16 @@ from demur.images.sources import Frames, ImageLike, Pixels, check_several
 from demur.images.streaming import decoded_batches
 from demur.runtime.devices import choose_device
 from demur.runtime.session import CUDA_PROVIDER, cuda_provider_installed
-from demur.schema import Answer, Fused, Latency, ModelId, OptionKeywords, Options, milliseconds
+from demur.schema import (
+    Answer,
+    Fused,
+    Latency,
+    ModelId,
+    OptionKeywords,
+    Options,
+    Prediction,
+    milliseconds,
+)
 from demur.tasks.classification.fusion import Fusion
 from demur.tasks.protocol import Method, not_finite_error
 from demur.tasks.registry import TASKS
@@ -108,7 +117,7 @@ class Predictor:
                 for result, seconds in batch
                 if not isinstance(result, DemurError)
             ]
-            answers = iter(self.predict_decoded(readable, parsed))
+            answers = iter(self._predict_in_stages(readable, parsed))
             for result, _ in batch:
                 yield result if isinstance(result, DemurError) else next(answers)
 
@@ -117,20 +126,27 @@ class Predictor:
         if options.model_fields_set:
             self.task.check(options)
 
+    def predict_first_stage(
+        self, images: Sequence[Decoded], options: Options
+    ) -> list[Answer | None]:
+        """Return a cascade's quick answers for one batch, and None for each image to pass on."""
+        method = self.task.first_stage(options)
+        if method is None:
+            return [None] * len(images)
+        answers: list[Answer | None] = []
+        for result in self._run(method, images, options):
+            is_sure = not isinstance(result, DemurError) and result.get("stage") == 1
+            answers.append(cast(Answer, result) if is_sure else None)
+        return answers
+
     def predict_decoded(self, images: Sequence[Decoded], options: Options) -> list[Result]:
-        """Answer one batch, with options that have been checked."""
-        if not images:
-            return []
-        method = self.task.methods[options.method]
-        pixels = np.array([image.pixels for image in images])
-        arrivals = [image.arrival for image in images]
-        try:
-            return _answer(method, pixels, arrivals, options, self.identity)
-        except ModelError as error:
-            if len(images) == 1:
-                return [error.detached()]
-        # One image may be the cause, and must fail alone.
-        return [result for image in images for result in self.predict_decoded([image], options)]
+        """Answer one batch, with options that have been checked. A cascade's large network does."""
+        results = self._run(self.task.methods[options.method], images, options)
+        if self.task.is_cascade:
+            for result in results:
+                if not isinstance(result, DemurError):
+                    cast(Prediction, result)["stage"] = 2
+        return results
 
     def warm_up(self) -> None:
         """Run every graph once, since a first run allocates memory and picks kernels.
@@ -141,12 +157,44 @@ class Predictor:
         noise = np.random.default_rng(0).integers(0, 256, self.manifest.input.shape, np.uint8)
         image = Decoded(noise)
         results = self.predict_decoded([image] * self.task.batch_size, Options())
+        self.predict_first_stage([image], Options())
         for options in [Options(), *self.task.trial_options()]:
             results += self.predict_decoded([image], options)
         for result in results:
             if isinstance(result, DemurError):
                 message = f"The bundle {self.name} fails on a trial image. {result}"
                 raise ModelError(message) from result
+
+    def _predict_in_stages(self, images: list[Decoded], options: Options) -> list[Result]:
+        if not self.task.is_cascade:
+            return self.predict_decoded(images, options)
+        started = perf_counter()
+        quick = self.predict_first_stage(images, options)
+        passed_on = [
+            Decoded(image.pixels, image.arrival._replace(queued_at=started))
+            for image, answer in zip(images, quick, strict=True)
+            if answer is None
+        ]
+        return filled_in(quick, self.predict_decoded(passed_on, options))
+
+    def _run(self, method: Method, images: Sequence[Decoded], options: Options) -> list[Result]:
+        if not images:
+            return []
+        pixels = np.array([image.pixels for image in images])
+        arrivals = [image.arrival for image in images]
+        try:
+            return _answer(method, pixels, arrivals, options, self.identity)
+        except ModelError as error:
+            if len(images) == 1:
+                return [error.detached()]
+        # One image may be the cause, and must fail alone.
+        return [result for image in images for result in self._run(method, [image], options)]
+
+
+def filled_in(quick: Sequence[Answer | None], later: Sequence[Result]) -> list[Result]:
+    """Return a first stage's answers, with the second's for the images that were passed on."""
+    remaining = iter(later)
+    return [next(remaining) if answer is None else answer for answer in quick]
 
 
 def load(bundle: Location | None = None, device: str = "auto") -> Predictor:

@@ -160,6 +160,9 @@ Prediction = TypedDict(
         "decision": Annotated[str | None, Field(description="The guess if accepted, else null.")],
         "reasons": Reasons,
         "familiarity": Familiarity,
+        "stage": NotRequired[
+            Annotated[int, Field(description="In a cascade, which network answered: 1 or 2.")]
+        ],
         "variance": NotRequired[Variance],
         "logits": NotRequired[Logits],
         "prediction_set": NotRequired[list[str]],

@@ -7,10 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from demur.bundle.manifest import FamiliarityThreshold, Fitting, Manifest, RateKind, Record
+from demur.bundle.manifest import FamiliarityThreshold, Fitting, Flag, Manifest, RateKind, Record
 from demur.bundle.serialisation import ArrayReader, Arrays, Schema, Stored, as_array
-from demur.bundle.state import KRONECKER, State, read_common_state, reader_for
+from demur.bundle.state import (
+    KRONECKER,
+    State,
+    detector_arrays,
+    read_common_state,
+    read_detector,
+    reader_for,
+)
 from demur.datasets.classes import Classes
+from demur.runtime.backbone import Layout
+from demur.uncertainty.decision import Thresholds
 from demur.uncertainty.laplace.covariance import (
     BlockCovariance,
     CovarianceForm,
@@ -18,9 +27,12 @@ from demur.uncertainty.laplace.covariance import (
     form_of,
 )
 from demur.uncertainty.laplace.posterior import InnerCovariance, Posterior
+from demur.uncertainty.ood.detector import OODDetector
 
 PAPER_THRESHOLD = 0.9
 MAX_CLASSES_COUNTED = 50
+_FIRST_STAGE = "first_stage."
+"""What the keys of a cascade's small network start with."""
 
 
 class CovarianceFitting(Fitting):
@@ -40,6 +52,10 @@ class Sampling(Record):
 
 class ClassifierThresholds(FamiliarityThreshold):
     confidence: float = Field(description="Below this, an answer is `ambiguous`.")
+
+    def for_deciding(self) -> Thresholds:
+        """Return these as `decide` takes them."""
+        return Thresholds(self.confidence, self.familiarity)
 
 
 class OperatingPoint(Record):
@@ -75,6 +91,19 @@ class Quantisation(Record):
     accuracy_loss: float | None = Field(description="Null unless every image had a label.")
 
 
+class FirstStage(Record):
+    """A cascade's small network. The other fields are of the large one, or of the whole."""
+
+    layout: Layout
+    fitting: CovarianceFitting
+    sampling: Sampling
+    flag: Flag
+    passing_on: ClassifierThresholds = Field(
+        description="An image that these would flag goes on to the large network."
+    )
+    passed_on: float = Field(description="The share of the calibration images that did.")
+
+
 class ClassifierManifest(Manifest):
     """The manifest of a bundle that gives each image one class."""
 
@@ -85,6 +114,7 @@ class ClassifierManifest(Manifest):
     thresholds: ClassifierThresholds
     calibration: Calibration
     quantisation: Quantisation | None = None
+    first_stage: FirstStage | None = None
 
     @property
     def classes(self) -> Classes:
@@ -123,12 +153,21 @@ _INNER_COVARIANCE = Schema(
 
 
 @dataclass(frozen=True)
+class FirstStageState:
+    """What a cascade's small network has learnt from images."""
+
+    posterior: Posterior
+    detector: OODDetector
+
+
+@dataclass(frozen=True)
 class ClassifierState(State):
     """What a classifier has learnt from images."""
 
     posterior: Posterior
     true_probabilities: NDArray[np.float32]
     """What each labelled calibration image's own class got, descending."""
+    first_stage: FirstStageState | None = None
 
     @classmethod
     def read(cls, manifest: ClassifierManifest, arrays: Arrays) -> Self:
@@ -137,7 +176,8 @@ class ClassifierState(State):
         Raises:
             MalformedError: An array is missing, or does not fit the manifest.
         """
-        reader = reader_for(manifest, arrays).with_lengths(labelled=manifest.calibration.labelled)
+        reader = reader_for(manifest.layout, len(manifest.labels), arrays)
+        reader = reader.with_lengths(labelled=manifest.calibration.labelled)
         common = read_common_state(manifest, reader)
         return cls(
             detector=common.detector,
@@ -145,12 +185,28 @@ class ClassifierState(State):
             correction=common.correction,
             posterior=_read_posterior(manifest.fitting, reader),
             true_probabilities=reader.array("true_probabilities", "labelled"),
+            first_stage=_read_first_stage(manifest, arrays),
         )
 
     def arrays(self) -> Arrays:
         arrays = super().arrays() | _posterior_arrays(self.posterior)
         arrays["true_probabilities"] = self.true_probabilities
+        if self.first_stage is not None:
+            own = _posterior_arrays(self.first_stage.posterior)
+            own |= detector_arrays(self.first_stage.detector)
+            arrays |= {_FIRST_STAGE + key: array for key, array in own.items()}
         return arrays
+
+
+def _read_first_stage(manifest: ClassifierManifest, arrays: Arrays) -> FirstStageState | None:
+    stage = manifest.first_stage
+    if stage is None:
+        return None
+    keys = [key for key in arrays if key.startswith(_FIRST_STAGE)]
+    own = {key.removeprefix(_FIRST_STAGE): arrays[key] for key in keys}
+    reader = reader_for(stage.layout, len(manifest.labels), own)
+    posterior = _read_posterior(stage.fitting, reader)
+    return FirstStageState(posterior, read_detector(stage.flag, reader))
 
 
 def _read_posterior(fitting: CovarianceFitting, reader: ArrayReader) -> Posterior:

@@ -35,6 +35,8 @@ class Bundle(Generic[TaskManifest, TaskState]):
     graph: bytes
     """The backbone, as a serialised ONNX model."""
     dropout_graphs: DropoutGraphs | None = None
+    first_stage_graph: bytes | None = None
+    """The backbone of a cascade's small network. `graph` is then the large one's."""
     name: str = ""
     """That of its folder, once it has one."""
     origin: Origin | None = field(default=None, compare=False)

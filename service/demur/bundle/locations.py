@@ -12,9 +12,10 @@ GRAPH = "features.onnx"
 HEAD = "head.npz"
 DROPOUT = "dropout.pb"
 ADF = "adf.pb"
+FIRST_STAGE = "first-stage.onnx"
 REPORT = "report.html"
 _DISPOSABLE = frozenset({".DS_Store"})
-_OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, DROPOUT, ADF, REPORT})
+_OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, DROPOUT, ADF, FIRST_STAGE, REPORT})
 
 Location = str | PathLike[str]
 

@@ -65,7 +65,7 @@ class RegressionState(State):
         Raises:
             MalformedError: An array is missing, or does not fit the manifest.
         """
-        reader = reader_for(manifest, arrays).with_lengths(
+        reader = reader_for(manifest.layout, len(manifest.labels), arrays).with_lengths(
             residual_levels=len(RESIDUAL_LEVELS), calibration_images=manifest.regression.images
         )
         common = read_common_state(manifest, reader)

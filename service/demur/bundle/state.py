@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from demur.bundle.manifest import Manifest, ScoreKind
+from demur.bundle.manifest import Flag, Manifest, ScoreKind
 from demur.bundle.serialisation import ArrayReader, Arrays, Schema, Stored
 from demur.datasets.ledger import DataLedger, Role
+from demur.runtime.backbone import Layout
 from demur.uncertainty.laplace.covariance import KroneckerCovariance
 from demur.uncertainty.ood.detector import OODDetector, OODScore
 from demur.uncertainty.ood.embedding import Embedding
@@ -99,9 +100,7 @@ class State:
 
     def arrays(self) -> Arrays:
         """Return the contents of head.npz."""
-        score = self.detector.score
-        arrays = _SCORES[kind_of(score)].write(score, "ood")
-        arrays[_CALIBRATION_SCORES] = self.detector.calibration_scores
+        arrays = detector_arrays(self.detector)
         for role, key in _LEDGER.items():
             arrays[key] = self.ledger.fingerprints(role)
         if self.correction is not None:
@@ -114,28 +113,39 @@ def kind_of(score: OODScore) -> ScoreKind:
     return "kernel" if isinstance(score, KernelScore) else "gaussians"
 
 
-def reader_for(manifest: Manifest, arrays: Arrays) -> ArrayReader:
-    """Return a reader that holds the arrays to the lengths that the manifest states."""
-    layout = manifest.layout
+def detector_arrays(detector: OODDetector) -> Arrays:
+    """Return the stored form of a familiarity test."""
+    arrays = _SCORES[kind_of(detector.score)].write(detector.score, "ood")
+    arrays[_CALIBRATION_SCORES] = detector.calibration_scores
+    return arrays
+
+
+def read_detector(flag: Flag, reader: ArrayReader) -> OODDetector:
+    """Return the familiarity test that the manifest describes."""
+    score = _read_score(flag.score, reader)
+    reader = reader.with_lengths(familiarity_scores=flag.images)
+    return OODDetector(score, reader.array(_CALIBRATION_SCORES, "familiarity_scores"))
+
+
+def reader_for(layout: Layout, outputs: int, arrays: Arrays) -> ArrayReader:
+    """Return a reader that holds one network's arrays to the lengths that the manifest states."""
     taps = 1 + len(layout.tap_widths)  # The thumbnail is the first.
     lengths = {
         "one": 1,
         "three": 3,
-        "outputs": len(manifest.labels),
+        "outputs": outputs,
         "features": layout.feature_width,
         "inputs": layout.feature_width + 1,
         "taps": taps,
         "signals": 2 * taps + 2,
         "noise_levels": len(NOISE_LEVELS),
-        "familiarity_scores": manifest.flag.images,
     }
     return ArrayReader(arrays, lengths)
 
 
 def read_common_state(manifest: Manifest, reader: ArrayReader) -> State:
     """Return the part of a bundle's state that every task has."""
-    score = _read_score(manifest.flag.score, reader)
-    detector = OODDetector(score, reader.array(_CALIBRATION_SCORES, "familiarity_scores"))
+    detector = read_detector(manifest.flag, reader)
     ledger = DataLedger({role: reader.array(key, key) for role, key in _LEDGER.items()})
     correction = None
     if manifest.dropout is not None and manifest.dropout.adf:

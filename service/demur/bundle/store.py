@@ -19,6 +19,7 @@ from demur.bundle.folders import readable_folder, replace_folder
 from demur.bundle.locations import (
     ADF,
     DROPOUT,
+    FIRST_STAGE,
     GRAPH,
     HEAD,
     MANIFEST,
@@ -146,7 +147,7 @@ def _parse_fields(folder: Path, text: bytes) -> Fields:
 
 def _read_listed_files(folder: Path, fields: Fields) -> Files:
     checksums = fields["files"]
-    optional = [name for name in (DROPOUT, ADF) if name in checksums]
+    optional = [name for name in (DROPOUT, ADF, FIRST_STAGE) if name in checksums]
     files = {name: _read_file(folder, name) for name in (GRAPH, HEAD, *optional)}
     for name, content in files.items():
         if checksums.get(name) != _checksum(content):
@@ -169,7 +170,9 @@ def _assemble(fields: Fields, files: Files) -> AnyBundle:
         if DROPOUT not in files or manifest.dropout.adf != (ADF in files):
             raise MalformedError(f"{MANIFEST} does not list the graphs for its dropout")
         dropout_graphs = DropoutGraphs(files[DROPOUT], files.get(ADF))
-    return Bundle(manifest, state, files[GRAPH], dropout_graphs)
+    if bool(fields.get("first_stage")) != (FIRST_STAGE in files):
+        raise MalformedError(f"{MANIFEST} does not list the graph of its first stage")
+    return Bundle(manifest, state, files[GRAPH], dropout_graphs, files.get(FIRST_STAGE))
 
 
 def _parse_arrays(content: bytes) -> Arrays:
@@ -194,6 +197,8 @@ def _deciding_files(bundle: AnyBundle) -> Files:
     head = io.BytesIO()
     np.savez(head, allow_pickle=False, **bundle.state.arrays())
     files = {GRAPH: bundle.graph, HEAD: head.getvalue()}
+    if bundle.first_stage_graph is not None:
+        files[FIRST_STAGE] = bundle.first_stage_graph
     additions = bundle.dropout_graphs
     if additions is not None:
         files[DROPOUT] = additions.dropout

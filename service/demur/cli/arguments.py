@@ -46,8 +46,13 @@ def parser() -> ArgumentParser:
 def _export(command: ArgumentParser) -> None:
     command.add_argument(
         "model",
+        nargs="?",
         metavar="MODEL",
-        help="an .onnx or .pt2 file, module:callable, timm:NAME, torchvision:NAME or hf:NAME",
+        help="an .onnx or .pt2 file, module:callable, timm:NAME, torchvision:NAME or hf:NAME; "
+        "without one, demur chooses a backbone and fits a new head",
+    )
+    command.add_argument(
+        "--then", metavar="MODEL", help="a larger network, which answers where the first is unsure"
     )
     options.add_data(command, "images to fit on, usually the training set")
     command.add_argument("--out", required=True, metavar="BUNDLE", help="the folder to write")

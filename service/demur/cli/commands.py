@@ -22,12 +22,12 @@ def serve(**options: Any) -> int:
     return _SUCCEEDED
 
 
-def export(**options: Any) -> int:
+def export(model: str | None = None, **options: Any) -> int:
     """Make a bundle, and describe it."""
     export_bundle = demur.export_bundle
     # Now that torch is loaded: listing a large set would keep the collector walking its objects.
     gc.freeze()
-    print(demur.describe(export_bundle(**options)))
+    print(demur.describe(export_bundle(model, **options)))
     return _SUCCEEDED
 
 

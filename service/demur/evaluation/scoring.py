@@ -14,8 +14,9 @@ from demur.datasets.labels import UNLABELLED
 from demur.datasets.ledger import Digests
 from demur.runtime.devices import to_device
 from demur.runtime.features import FeatureSet
+from demur.tasks.classification.cascade import is_sure
 from demur.tasks.classification.head import LaplaceHead
-from demur.tasks.classification.laplace import score_classes
+from demur.tasks.classification.laplace import LaplaceMethod, score_classes
 from demur.tasks.classification.scores import ClassScores
 from demur.uncertainty.decision import Floats, Mask, Thresholds, decide
 from demur.uncertainty.ood.detector import OODDetector
@@ -52,6 +53,22 @@ class Scored(ClassScores):
         arrays = {name: rows[which] for name, rows in self._arrays().items()}
         examples = [self.examples[row] for row in np.flatnonzero(which)]
         return replace(self, examples=examples, **arrays)
+
+    def select(self, examples: Sequence[Example]) -> Self:
+        """Return those of these images that the set has, in their order."""
+        places = {example: row for row, example in enumerate(self.examples)}
+        chosen = [example for example in examples if example in places]
+        rows = np.array([places[example] for example in chosen], np.intp)
+        arrays = {name: column[rows] for name, column in self._arrays().items()}
+        return replace(self, examples=chosen, **arrays)
+
+    def after_first_stage(self, first: Self, passing_on: Thresholds) -> tuple[Self, Mask]:
+        """Return a cascade's answers, where these are its large network's, and which it gave."""
+        quick = first.rows(is_sure(first, passing_on)).select(self.examples)
+        answered = set(quick.examples)
+        passed_on = np.array([example not in answered for example in self.examples], bool)
+        cascade = self.joined([self.rows(passed_on), quick]).select(self.examples)
+        return cascade, passed_on
 
     def at(self, gamma: float) -> Self:
         """Return the same answers under another confidence threshold."""
@@ -127,3 +144,8 @@ def score(
     scored = Scored.joined(parts)
     # One reading must fit all of the labels, so they are read together.
     return replace(scored, labels=classes.indices_of(scored.examples))
+
+
+def score_by(method: LaplaceMethod, classes: Classes, chunks: Iterable[FeatureSet]) -> Scored:
+    """Answer for a set of images by a bundle's own method, whose backbone gave `chunks`."""
+    return score(method.head, method.detector, method.default_thresholds, classes, chunks)

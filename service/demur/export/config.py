@@ -128,13 +128,15 @@ class ExportConfig(SharedOptions, PreprocessingOptions):
     """Everything that `export` is told.
 
     Attributes:
-        model: An .onnx or .pt2 file, a torch module, or a name such as `timm:NAME`.
+        model: An .onnx or .pt2 file, a torch module, or a name such as `timm:NAME`. With None,
+            demur chooses a backbone and fits a new head.
         data: The images to fit on, or a list of such sets.
         out: The bundle's folder.
         task: What the network does.
         calibration: Images that the network never saw.
         unseen: The network saw none of `data`, so that can calibrate too.
         new_head: Fit a new last layer to the classes of `data`.
+        then: A larger network, which answers where `model` is unsure.
         weights: A file of the user's own weights for the network.
         labels: The class names in the order of the outputs, or a file of them.
         layers: How many of the last layers are uncertain.
@@ -148,7 +150,7 @@ class ExportConfig(SharedOptions, PreprocessingOptions):
         dropout_layers: How many of the last layers have their input dropped.
     """
 
-    model: Model
+    model: Model | None
     data: Data
     out: Location
     _: KW_ONLY
@@ -156,6 +158,7 @@ class ExportConfig(SharedOptions, PreprocessingOptions):
     calibration: Data | None = None
     unseen: bool = False
     new_head: bool = False
+    then: Model | None = None
     weights: str | PathLike[str] | None = None
     labels: Names | None = None
     layers: int = 1
@@ -174,6 +177,12 @@ class ExportConfig(SharedOptions, PreprocessingOptions):
         self._check_last_layers()
         self._check_dropout()
         self._check_precision()
+        self._check_cascade()
+
+    @property
+    def fits_head(self) -> bool:
+        """Whether the last layer is to be a new one."""
+        return self.new_head or self.model is None
 
     @property
     def asks_for_dropout(self) -> bool:
@@ -185,9 +194,20 @@ class ExportConfig(SharedOptions, PreprocessingOptions):
         forms = get_args(CovarianceForm)
         if self.covariance is not None and self.covariance not in forms:
             raise ModelError(f"{option('covariance')} is one of {forms}, not {self.covariance!r}.")
-        if self.layers < 1 or (self.new_head and self.layers > 1):
+        if self.layers < 1 or (self.fits_head and self.layers > 1):
             raise ModelError(
                 f"{option('layers')} must be at least 1, and just 1 with {option('new_head')}."
+            )
+
+    def _check_cascade(self) -> None:
+        if self.model is not None and self.then is None:
+            return
+        if self.model is None and (self.then is not None or self.weights is not None):
+            raise DemurError(f"{option('then')} and {option('weights')} need a model before them.")
+        if self.asks_for_dropout or self.precision == "int8":
+            raise DemurError(
+                f"{option('adf')}, {option('dropout')} and {option('precision', 'int8')} are for "
+                f"one network: name a model, and leave out {option('then')}."
             )
 
     def _check_dropout(self) -> None:

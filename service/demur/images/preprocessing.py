@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,6 +105,12 @@ class Preprocessing:
     def channels(self) -> int:
         """The number of channels in one frame."""
         return 1 if self.colour == "grey" else 3
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        """The fields that decide the pixels. The others only scale them, inside the graph."""
+        scaling = ("colour", "scale", "mean", "std")
+        return {name: value for name, value in vars(self).items() if name not in scaling}
 
     @property
     def tiny(self) -> bool:

@@ -43,6 +43,9 @@ class Metrics:
         self.predictions = self._counter("predictions", "Images answered.", "model", "verdict")
         self.classes = self._counter("classes", "Images by their best guess.", "model", "class")
         self.familiarity = self._counter("familiarity", "Images by familiarity.", "model", "up_to")
+        self.cascade = self._counter(
+            "cascade_answers", "A cascade's answers, by the stage that gave them.", "model", "stage"
+        )
         self.bundle_loads = self._counter(
             "bundle_loads", "Bundles that a worker tried.", "model", "result"
         )
@@ -113,6 +116,8 @@ class ModelMetrics:
             stage: metrics.stages.labels(model, stage) for stage in _IMAGE_STAGES + _BATCH_STAGES
         }
         self._batch_size = metrics.batch_size.labels(model)
+        stages = (1, 2) if predictor.task.is_cascade else ()
+        self._stage_counters = {stage: metrics.cascade.labels(model, stage) for stage in stages}
         self._class_counters = [
             metrics.classes.labels(model, _OTHER_CLASSES if label is None else label)
             for label in predictor.task.counted_classes
@@ -143,6 +148,8 @@ class ModelMetrics:
             counters.append(self._verdict_counters[verdict])
             if self._class_counters:
                 counters.append(self._class_counters[answer["class_index"]])
+            if "stage" in answer:
+                counters.append(self._stage_counters[answer["stage"]])
         _increment(counters)
 
 

@@ -86,6 +86,13 @@ class Task(Protocol):
     def counted_classes(self) -> Sequence[str | None]:
         """The name that metrics count each `class_index` under, or None to pool it with others."""
 
+    @property
+    def is_cascade(self) -> bool:
+        """Whether a small network may answer before the one that `methods` run."""
+
+    def first_stage(self, options: Options) -> Method | None:
+        """Return the small network's method, if it takes these options. It sets `stage`."""
+
     def check(self, options: Options) -> None:
         """Raise UnprocessableError unless this bundle can honour every option."""
 

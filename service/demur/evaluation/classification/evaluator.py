@@ -25,9 +25,10 @@ from demur.evaluation.promises import Promise, judge
 from demur.evaluation.protocol import Inputs, Outcome
 from demur.evaluation.report.gallery import gallery
 from demur.evaluation.report.pages import classifier_page
-from demur.evaluation.scoring import Scored, score
+from demur.evaluation.scoring import Scored, score_by
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.runtime.screening import group_near_duplicates
+from demur.schema import Options
 from demur.system.spelling import option
 from demur.tasks.classification.task import Classifier
 
@@ -43,7 +44,9 @@ class _Runner:
 
     def __init__(self, bundle: ClassifierBundle, device: torch.device) -> None:
         self.bundle = bundle
-        self.method = Classifier(bundle, device).calibrated
+        classifier = Classifier(bundle, device)
+        self.method = classifier.calibrated
+        self._first_stage = classifier.first_stage(Options())
         self.extractor = FeatureExtractor(bundle.manifest.input, self.method.backbone)
 
     def run(self, familiar: FeatureSet, foreign: dict[str, list[Example]]) -> Run:
@@ -54,9 +57,15 @@ class _Runner:
         return Run(self._score(familiar.chunks()), others)
 
     def _score(self, chunks: Iterable[FeatureSet]) -> Scored:
-        method = self.method
-        classes = self.bundle.manifest.classes
-        return score(method.head, method.detector, method.default_thresholds, classes, chunks)
+        manifest = self.bundle.manifest
+        scored = score_by(self.method, manifest.classes, chunks)
+        first = self._first_stage
+        if first is None:
+            return scored
+        extractor = FeatureExtractor(manifest.input, first.backbone)
+        quick = score_by(first, manifest.classes, extractor.stream(scored.examples, "First stage"))
+        cascade, _ = scored.after_first_stage(quick, first.passing_on)
+        return cascade
 
 
 def open_familiar(

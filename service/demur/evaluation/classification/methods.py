@@ -66,7 +66,7 @@ class Detection(Record):
 def answers_by_method(scored: Scored, manifest: ClassifierManifest) -> dict[str, Answers]:
     """Return the answers of the default method, and then those of each baseline."""
     gamma = manifest.thresholds.confidence
-    thresholds = Thresholds(gamma, manifest.thresholds.familiarity)
+    thresholds = manifest.thresholds.for_deciding()
     logits = scored.logits.astype(np.float64)
     scaled_logits = logits / manifest.calibration.softmax_temperature
     return {

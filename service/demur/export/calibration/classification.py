@@ -13,6 +13,7 @@ from demur.bundle.classification import (
     ClassifierManifest,
     ClassifierState,
     ClassifierThresholds,
+    FirstStage,
     OperatingPoint,
 )
 from demur.bundle.contents import Bundle, ClassifierBundle
@@ -23,9 +24,11 @@ from demur.evaluation.metrics import share
 from demur.evaluation.scoring import Scored, score
 from demur.export.calibration.familiarity import CalibratedFlag
 from demur.export.calibration.guarantees import confidence_threshold
+from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage
 from demur.export.fitting.classifier import TunedClassifier
 from demur.export.fitting.dropout import FittedDropout
 from demur.export.fitting.sets import Supply
+from demur.export.fitting.tuning import Trial
 from demur.tasks.classification.head import LaplaceHead
 from demur.uncertainty.decision import Thresholds
 
@@ -42,25 +45,26 @@ class CalibratedClassifier(NamedTuple):
 def calibrate_classifier(
     tuned: TunedClassifier,
     flag: CalibratedFlag,
+    first_stage: FittedFirstStage | None,
     dropout: FittedDropout | None,
     guarantees: Guarantees,
     supply: Supply,
     device: torch.device,
 ) -> CalibratedClassifier:
-    """Set the threshold that keeps the guarantees.
+    """Set the threshold that keeps the guarantees, for the whole of a cascade if there is one.
 
     Raises:
         DataError: The images cannot show a rate that was asked for.
     """
     fitted = tuned.fitted
-    scored = _out_of_sample_answers(tuned, flag, device)
+    scored = score_trials(tuned.trials, tuned, flag, device)
     ledger = fitted.ledger.forget(Role.CALIBRATION).record(Role.CALIBRATION, scored)
     if not tuned.cross_fitted:
         scored = ledger.drop_leaked(scored, Role.FITTING, Role.TUNING)
-    scored = one_per_group(scored)
-    # The detector knows these images, so each is given the score that a new one like it would get.
-    as_new = flag.as_if_new(scored.examples)
-    scored = replace(scored, ood_score=as_new.ood_score, familiarity=as_new.familiarity)
+    scored = as_if_new(one_per_group(scored), flag)
+    cascade = None
+    if first_stage is not None:
+        scored, cascade = _through_cascade(first_stage, scored, flag.false_alarm_rate)
     gamma = confidence_threshold(guarantees, scored, tuned.planning, fitted.classes, supply)
     scored = scored.at(gamma)
 
@@ -80,6 +84,7 @@ def calibrate_classifier(
         flag=flag.figures,
         strays=flag.strays,
         calibration=_figures(scored, gamma, error_bound, tuned, supply),
+        first_stage=cascade,
     )
     state = ClassifierState(
         detector=flag.detector,
@@ -87,20 +92,53 @@ def calibrate_classifier(
         correction=dropout.correction if dropout else None,
         posterior=fitted.posterior,
         true_probabilities=_true_probabilities(scored),
+        first_stage=first_stage.state if first_stage else None,
     )
-    bundle = Bundle(manifest, state, fitted.backbone.graph, dropout.graphs if dropout else None)
+    bundle = Bundle(
+        manifest,
+        state,
+        fitted.backbone.graph,
+        dropout_graphs=dropout.graphs if dropout else None,
+        first_stage_graph=first_stage.backbone.graph if first_stage else None,
+    )
     return CalibratedClassifier(bundle, scored)
 
 
-def _out_of_sample_answers(
-    tuned: TunedClassifier, flag: CalibratedFlag, device: torch.device
+def score_trials(
+    trials: list[Trial], tuned: TunedClassifier, flag: CalibratedFlag, device: torch.device
 ) -> Scored:
+    """Answer for each trial's images with its own posterior."""
     thresholds = Thresholds(familiarity=flag.false_alarm_rate)
     parts = []
-    for posterior, images in tuned.trials:
+    for posterior, images in trials:
         head = LaplaceHead(posterior, tuned.tempered.sampling, device)
         parts.append(score(head, flag.detector, thresholds, tuned.fitted.classes, images.chunks()))
     return Scored.joined(parts)
+
+
+def as_if_new(scored: Scored, flag: CalibratedFlag) -> Scored:
+    """Give images that the flag was made from the familiarity that new ones like them would get."""
+    scored = scored.rows(flag.knows(scored.examples))
+    test = flag.as_if_new(scored.examples)
+    return replace(scored, ood_score=test.ood_score, familiarity=test.familiarity)
+
+
+def _through_cascade(
+    stage: FittedFirstStage, large: Scored, false_alarm_rate: float
+) -> tuple[Scored, FirstStage]:
+    # Only the large network calls an image unfamiliar, so its false-alarm rate bounds the whole's.
+    familiarity = max(LEAST_FAMILIARITY, false_alarm_rate)
+    passing_on = ClassifierThresholds(confidence=stage.confidence, familiarity=familiarity)
+    scored, passed_on = large.after_first_stage(stage.answers, passing_on.for_deciding())
+    record = FirstStage(
+        layout=stage.backbone.layout,
+        fitting=stage.fitting,
+        sampling=stage.sampling,
+        flag=stage.flag,
+        passing_on=passing_on,
+        passed_on=passed_on.mean(),
+    )
+    return scored, record
 
 
 def _error_bound(scored: Scored, guarantees: Guarantees, earlier: DataLedger) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from demur.bundle.contents import AnyBundle
 from demur.bundle.manifest import DEFAULT_FALSE_ALARM_RATE, Caught, Flag, Strays
@@ -41,6 +42,11 @@ class CalibratedFlag:
     out_of_sample: OODScores
     calibrating: frozenset[Example]
     """The images whose scores the detector ranks others among."""
+
+    def knows(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
+        """Return which images have an out-of-sample score."""
+        scored = set(self.out_of_sample.examples)
+        return np.array([example in scored for example in examples], bool)
 
     def as_if_new(self, examples: Sequence[Example]) -> Scores:
         """Return the test's result for some of the images that it was made from."""

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -49,6 +50,10 @@ class FittingImages:
         """How many of the sample are strays."""
         return len(self.strays.intersection(self.screened.examples))
 
+    def seen_by(self, extractor: FeatureExtractor) -> Self:
+        """Return the same images, in the same groups, with another backbone's features."""
+        return replace(self, screened=extractor.extract(self.screened.examples, "Reading"))
+
     def chunks(self, extractor: FeatureExtractor) -> Iterator[FeatureSet]:
         """Yield all of the images but the strays."""
         yield from self.sample.chunks()
@@ -69,6 +74,32 @@ class HeldOutSplits:
     """Both of those, with all of their strays."""
     supply: Supply
 
+    def seen_by(self, extractor: FeatureExtractor) -> Self:
+        """Return the same splits with another backbone's features."""
+        held_out = extractor.extract(self.held_out.examples, "Calibrating")
+        return replace(
+            self,
+            fitting=self.fitting.seen_by(extractor),
+            tuning=held_out.select(self.tuning.examples),
+            thresholds=held_out.select(self.thresholds.examples),
+            held_out=held_out,
+        )
+
+
+@dataclass(frozen=True)
+class CrossFittingSplits:
+    """Images that will all both fit and calibrate, in folds."""
+
+    fitting: FittingImages
+    supply: Supply
+
+    def seen_by(self, extractor: FeatureExtractor) -> Self:
+        """Return the same images with another backbone's features."""
+        return replace(self, fitting=self.fitting.seen_by(extractor))
+
+
+Splits = HeldOutSplits | CrossFittingSplits
+
 
 def check_enough_images(sets: Sets, cross_fitted: bool = False) -> None:
     """Raise DataError, before the long part, if too few images would be left to calibrate on."""
@@ -80,11 +111,11 @@ def check_enough_images(sets: Sets, cross_fitted: bool = False) -> None:
 
 def read_for_cross_fitting(
     sets: Sets, classes: Classes, extractor: FeatureExtractor
-) -> tuple[FittingImages, Supply]:
+) -> CrossFittingSplits:
     """Read one set whose every image is to both fit and calibrate."""
     fitting, blank_rows = _read_data(sets, classes, extractor)
     _check_independent(fitting.screened.examples)
-    return fitting, Supply(len(sets.data), blank_rows, fitting.strays)
+    return CrossFittingSplits(fitting, Supply(len(sets.data), blank_rows, fitting.strays))
 
 
 def hold_out(sets: Sets, classes: Classes | None, extractor: FeatureExtractor) -> HeldOutSplits:

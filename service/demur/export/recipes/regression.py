@@ -12,7 +12,7 @@ from demur.bundle.regression import DEFAULT_COVERAGE
 from demur.bundle.store import write_bundle
 from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.regression_targets import open_regression_set
-from demur.errors import BundleError, DataError, DemurError
+from demur.errors import BundleError, DataError, DemurError, ModelError
 from demur.evaluation.report import regression_report
 from demur.export.backbone.dropout_graphs import DropoutConfig, add_dropout
 from demur.export.backbone.preparation import prepare_network
@@ -48,6 +48,8 @@ _open_without_targets = partial(open_regression_set, columns=None)
 
 def export(config: ExportConfig, device: torch.device) -> RegressionBundle:
     """Make a bundle from a network and its images."""
+    if config.model is None:
+        raise ModelError("demur chooses a network only for classes: name your regression network.")
     guarantees = parse_guarantees(config)
     coverage = _coverage(config, DEFAULT_COVERAGE)
     read = partial(open_regression_set, columns=config.columns, selection=config.selection)

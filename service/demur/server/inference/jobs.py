@@ -6,7 +6,7 @@ from typing import NamedTuple
 from demur.errors import DemurError
 from demur.images.sources import Pixels
 from demur.predictor import Arrival, Decoded, Predictor, Result, fuse_decoded
-from demur.schema import Fused, Options
+from demur.schema import Answer, Fused, Options
 from demur.server.metrics import ModelMetrics
 
 
@@ -28,10 +28,21 @@ class Predicting(NamedTuple):
         """Return an answer or an error for each image."""
         results = self.version.predictor.predict_decoded(images, self.options)
         answers = [result for result in results if not isinstance(result, DemurError)]
-        if answers:
-            metrics = self.version.metrics
-            metrics.record_batch(answers, len(answers))
-            metrics.record_familiarity([answer["familiarity"] for answer in answers])
+        _record(self.version, answers, len(answers))
+        return results
+
+
+@dataclass(frozen=True)
+class Sifting:
+    """A cascade's first stage. Requests with the same version and options can share a batch."""
+
+    version: ModelVersion
+    options: Options
+
+    def run(self, images: list[Decoded]) -> list[Answer | None]:
+        """Return an answer for each image, or None where it is to be passed on."""
+        results = self.version.predictor.predict_first_stage(images, self.options)
+        _record(self.version, [result for result in results if result is not None], len(images))
         return results
 
 
@@ -64,3 +75,9 @@ class Fusing:
             name = version.predictor.name
             own_views = [view for view in answer["views"] if view["model"] == name]
             version.metrics.record_familiarity([view["familiarity"] for view in own_views])
+
+
+def _record(version: ModelVersion, answers: list[Answer], image_count: int) -> None:
+    if answers:
+        version.metrics.record_batch(answers, image_count)
+        version.metrics.record_familiarity([answer["familiarity"] for answer in answers])

@@ -10,13 +10,13 @@ import numpy as np
 from demur.errors import DemurError, OverloadedError, TooLargeError, UnprocessableError
 from demur.images.preprocessing import frame_count_error, stack_frames
 from demur.images.sources import Pixels
-from demur.predictor import Arrival, Decoded, Predictor, Result, check_fusion
+from demur.predictor import Arrival, Decoded, Predictor, Result, check_fusion, filled_in
 from demur.review.sampling import ReviewSampler
 from demur.schema import Fused, Options
 from demur.server.inference.admission import AdmissionQueue
 from demur.server.inference.batching import Batcher
 from demur.server.inference.decoders import INLINE_BYTES, Decoders, LargeImage
-from demur.server.inference.jobs import Fusing, ModelVersion, Predicting
+from demur.server.inference.jobs import Fusing, ModelVersion, Predicting, Sifting
 from demur.server.metrics import Metrics
 
 
@@ -45,6 +45,8 @@ class ServedModel:
         # Costly options and fusion have a queue of their own, so they cannot starve the default.
         self._usual = AdmissionQueue(Batcher(_run, 1, self._report_depth), queue_seconds)
         self._costly = AdmissionQueue(Batcher(_run, 1, self._report_depth), queue_seconds)
+        # So has a cascade's large network, so that no quick answer waits for it.
+        self._second_stage = AdmissionQueue(Batcher(_run, 1, self._report_depth), queue_seconds)
         self.switch_to(version)
         self._report_depth()
 
@@ -60,6 +62,8 @@ class ServedModel:
         started = perf_counter()
         predictor.predict_decoded([Decoded(blank)], Options())
         self._usual.batcher.jobs_per_second = 1 / (perf_counter() - started)
+        self._second_stage.batcher.jobs_per_second = self._usual.batcher.jobs_per_second
+        self._second_stage.batcher.max_size = predictor.task.batch_size
         self._usual.batcher.max_size = predictor.task.batch_size
         self._costly.batcher.max_size = predictor.task.costly_batch_size
         self.version = version
@@ -158,11 +162,32 @@ class ServedModel:
     ) -> list[Result]:
         images = await self._decode_all(queue, kind.version.predictor, inputs, patient)
         readable = [image for image in images if not isinstance(image, DemurError)]
-        results = await queue.batcher.submit(kind, readable) if readable else []
+        results = await self._answer(queue, kind, readable, patient) if readable else []
         if len(readable) == len(images):
             return results
         remaining = iter(results)
         return [image if isinstance(image, DemurError) else next(remaining) for image in images]
+
+    async def _answer(
+        self, queue: AdmissionQueue, kind: Predicting, images: list[Decoded], patient: bool
+    ) -> list[Result]:
+        if kind.version.predictor.task.first_stage(kind.options) is None:
+            return await queue.batcher.submit(kind, images)
+        quick = await queue.batcher.submit(Sifting(kind.version, kind.options), images)
+        passed_on = [image for image, answer in zip(images, quick, strict=True) if answer is None]
+        if not passed_on:
+            return filled_in(quick, [])
+
+        second = self._second_stage
+        if not patient:  # A batch that has begun would lose the answers that it has.
+            second.check_room()
+        second.admitted += len(passed_on)
+        try:
+            # Or a full second stage would keep out the images that never need it.
+            with queue.making_way(0 if patient else 1):
+                return filled_in(quick, await second.batcher.submit(kind, passed_on))
+        finally:
+            second.admitted -= len(passed_on)
 
     async def _decode_views(
         self, queue: AdmissionQueue, predictors: list[Predictor], uploads: list[bytes]
@@ -211,7 +236,8 @@ class ServedModel:
         return Decoded(stack_frames(frames), Arrival(decoded - started, decoded))
 
     def _report_depth(self) -> None:
-        self._queue_depth.set(self._usual.batcher.depth + self._costly.batcher.depth)
+        queues = (self._usual, self._costly, self._second_stage)
+        self._queue_depth.set(sum(queue.batcher.depth for queue in queues))
 
 
 def _group_frames(uploads: list[bytes], predictor: Predictor, single: bool) -> list[list[bytes]]:
@@ -233,5 +259,5 @@ def _group_frames(uploads: list[bytes], predictor: Predictor, single: bool) -> l
     return [uploads[start : start + frames] for start in range(0, count, frames)]
 
 
-def _run(kind: Predicting | Fusing, jobs: list[Any]) -> list[Any]:
+def _run(kind: Predicting | Sifting | Fusing, jobs: list[Any]) -> list[Any]:
     return kind.run(jobs)

@@ -1,6 +1,6 @@
 """A classifier's part of a bundle's description."""
 
-from demur.bundle.classification import Calibration, ClassifierManifest, Quantisation
+from demur.bundle.classification import Calibration, ClassifierManifest, FirstStage, Quantisation
 from demur.system.text import percent
 from demur.tasks.summary import Summary, Table
 
@@ -24,6 +24,9 @@ def _settings(manifest: ClassifierManifest) -> list[tuple[str, str]]:
     if manifest.quantisation is not None:
         rows.append(("Precision", _precision(manifest.quantisation)))
 
+    if manifest.first_stage is not None:
+        rows.append(("Cascade", _cascade(manifest.first_stage)))
+
     sampling = manifest.sampling
     tuned = (
         f"prior precision {sampling.prior_precision:g}, scale {sampling.scale:g}, "
@@ -33,6 +36,14 @@ def _settings(manifest: ClassifierManifest) -> list[tuple[str, str]]:
     gamma = manifest.thresholds.confidence
     rows.append(("Ambiguous", f"confidence below {gamma:g}" if gamma else "never"))
     return rows
+
+
+def _cascade(stage: FirstStage) -> str:
+    thresholds = stage.passing_on
+    return (
+        f"a small network passes on {stage.passed_on:.0%} of images: those with a confidence below "
+        f"{thresholds.confidence:g} or a familiarity of {thresholds.familiarity:.3g} or less"
+    )
 
 
 def _precision(int8: Quantisation) -> str:

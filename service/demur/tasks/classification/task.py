@@ -12,6 +12,7 @@ from demur.runtime.devices import to_device
 from demur.runtime.mc_dropout import MCDropout
 from demur.schema import TOP_CLASSES, Candidate, Options
 from demur.tasks import supported_options
+from demur.tasks.classification.cascade import FirstStageMethod, load_first_stage
 from demur.tasks.classification.dropout import ADFMethod, DropoutMethod
 from demur.tasks.classification.head import LaplaceHead
 from demur.tasks.classification.laplace import LaplaceMethod
@@ -48,9 +49,7 @@ class Classifier:
             backbone=Backbone(bundle.graph, manifest.layout, device, threads),
             head=LaplaceHead(state.posterior, manifest.sampling, device),
             detector=to_device(state.detector, device),
-            default_thresholds=Thresholds(
-                manifest.thresholds.confidence, manifest.thresholds.familiarity
-            ),
+            default_thresholds=manifest.thresholds.for_deciding(),
             labels=manifest.labels,
             true_probabilities=state.true_probabilities,
         )
@@ -64,12 +63,17 @@ class Classifier:
         self.batch_size = batch_size(manifest.input)
         self.costly_batch_size = self.batch_size
         self._add_dropout_methods(bundle, device, threads)
+        self._first_stage = load_first_stage(bundle, self.calibrated, device, threads)
+        self.is_cascade = self._first_stage is not None
 
     @property
     def counted_classes(self) -> list[str | None]:
         named = set(self.manifest.calibration.common_classes or range(MAX_CLASSES_COUNTED))
         labels = enumerate(self.manifest.labels)
         return [label if index in named else None for index, label in labels]
+
+    def first_stage(self, options: Options) -> FirstStageMethod | None:
+        return self._first_stage if options.method == "calibrated" else None
 
     def check(self, options: Options) -> None:
         supported_options.check_applicable(options, _OPTIONS_USED_BY, self.manifest.task)
@@ -84,6 +88,8 @@ class Classifier:
         supported_options.check_coverage(options, calibration.images)
 
     def is_costly(self, options: Options) -> bool:
+        if self.is_cascade and self.first_stage(options) is None:
+            return True
         more_samples = (options.samples or 0) > self.manifest.sampling.samples
         return more_samples or options.spread or options.method in _DROPOUT_METHODS
 
@@ -102,6 +108,8 @@ class Classifier:
             "decision": Field("BYTES", [], lambda decision: decision or ""),
             **FLAG_FIELDS,
         }
+        if self.is_cascade:
+            fields["stage"] = Field("INT64", [])
         if options.method in _DROPOUT_METHODS:
             for part in ("data", "model", "total"):
                 fields[f"variance.{part}"] = Field("FP32", [classes])

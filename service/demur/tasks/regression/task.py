@@ -28,6 +28,7 @@ class Regressor:
     """The `Task` of a bundle that gives each image some numbers."""
 
     counted_classes = ()
+    is_cascade = False
     default_method_options = _OPTIONS_USED_BY["calibrated"]
     summarise = staticmethod(summarise)
 
@@ -61,6 +62,9 @@ class Regressor:
         self.batch_size = min(images, dropout.batch_size)
         self.costly_batch_size = min(max(1, images // _COSTLY_BATCH_DIVISOR), dropout.batch_size)
         self.max_answers = max(1, _MAX_VALUES_PER_REQUEST // manifest.output_size)
+
+    def first_stage(self, options: Options) -> None:
+        return None
 
     def check(self, options: Options) -> None:
         supported_options.check_applicable(options, _OPTIONS_USED_BY, self.manifest.task)

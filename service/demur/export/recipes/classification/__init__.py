@@ -6,7 +6,7 @@ from demur.export.recipes.classification.recalibration import calibrate, update
 __all__ = ["OWN_OPTIONS", "calibrate", "export", "update"]
 
 OWN_OPTIONS = frozenset(
-    {"new_head", "labels", "layers", "covariance", "expect_accuracy"}
+    {"new_head", "then", "labels", "layers", "covariance", "expect_accuracy"}
     | {"precision", "max_accuracy_loss"}
     | {"gamma", "max_error", "max_miss", "max_flagged"}
 )

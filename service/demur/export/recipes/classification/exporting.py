@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 
 import torch
 from torch import Tensor
 
 from demur.bundle.classification import Quantisation
 from demur.bundle.contents import ClassifierBundle
+from demur.bundle.manifest import Guarantees
 from demur.datasets.class_names import read_names
 from demur.datasets.classes import Classes
 from demur.datasets.example import Example
@@ -29,18 +31,33 @@ from demur.export.fitting.head import fit_head
 from demur.export.fitting.posterior import choose_covariance
 from demur.export.fitting.sets import Sets, open_sets
 from demur.export.fitting.splits import check_enough_images
-from demur.export.recipes.classification.steps import Learnt, can_cross_fit, learn, write
-from demur.export.sources.opening import open_model
+from demur.export.recipes.classification.cascading import compare, quickest_good
+from demur.export.recipes.classification.steps import (
+    Learnt,
+    can_cross_fit,
+    learn,
+    read_splits,
+    write,
+)
+from demur.export.sources.opening import Model, open_model
+from demur.export.sources.source import Source
+from demur.images.preprocessing import Preprocessing
 from demur.system.spelling import option
 from demur.uncertainty.laplace.posterior import linear
+
+_SMALL_BACKBONE = "timm:mobilenetv3_large_100.ra_in1k"
+_LARGE_BACKBONE = "hf:facebook/dinov2-small"
+"""What demur tries where no model is named. Both are under the Apache 2.0 licence."""
 
 
 def export(config: ExportConfig, device: torch.device) -> ClassifierBundle:
     """Take a network apart, learn from the images, and write the bundle."""
     guarantees = parse_guarantees(config)
     sets = _open_sets(config)
-    check_enough_images(sets, can_cross_fit(config.new_head, sets, guarantees))
-    exact = _take_apart(config, sets)
+    check_enough_images(sets, can_cross_fit(config.fits_head, sets, guarantees))
+    if config.model is None or config.then is not None:
+        return _export_cascade(config, sets, guarantees, device)
+    exact = _take_apart(open_model(config.model, config.weights), config, sets)
     check_named_classes(guarantees, exact.classes)
     # Now, so that an operator without a rule is named before the long part.
     graphs = None
@@ -51,14 +68,16 @@ def export(config: ExportConfig, device: torch.device) -> ClassifierBundle:
     if config.precision == "int8":
         network = exact._replace(backbone=in_int8(exact.backbone, sets.data))
 
-    learnt = learn(network, sets, guarantees, network.backbone.extractor(device), device)
+    extractor = network.backbone.extractor(device)
+    splits = read_splits(network, sets, guarantees, extractor)
+    learnt = learn(network, splits, sets, guarantees, extractor, device)
     dropout = None
     if graphs is not None:
         preprocessing = network.backbone.preprocessing
         tuning = learnt.tuned.tuning
         dropout = fit_for_classes(graphs, config.dropout_rate, tuning, preprocessing, exact.classes)
     bundle, scored = calibrate_classifier(
-        learnt.tuned, learnt.flag, dropout, guarantees, learnt.supply, device
+        learnt.tuned, learnt.flag, None, dropout, guarantees, splits.supply, device
     )
 
     if config.precision == "int8":
@@ -68,8 +87,39 @@ def export(config: ExportConfig, device: torch.device) -> ClassifierBundle:
     return write(config.out, CalibratedClassifier(bundle, scored))
 
 
+def _export_cascade(
+    config: ExportConfig, sets: Sets, guarantees: Guarantees, device: torch.device
+) -> ClassifierBundle:
+    """Learn two networks from the same splits. Without a model, keep what is worth its time."""
+    first = _SMALL_BACKBONE if config.model is None else config.model
+    second = _LARGE_BACKBONE if config.then is None else config.then
+    large = _take_apart(open_model(second, None), config, sets)
+    check_named_classes(guarantees, large.classes)
+    small = _take_apart(open_model(first, config.weights), config, sets, beside=large)
+
+    large_extractor = large.backbone.extractor(device)
+    splits = read_splits(large, sets, guarantees, large_extractor)
+    learnt_large = learn(large, splits, sets, guarantees, large_extractor, device)
+    small_extractor = small.backbone.extractor(device)
+    small_splits = splits.seen_by(small_extractor)
+    learnt_small = learn(small, small_splits, sets, guarantees, small_extractor, device)
+
+    candidates = compare(learnt_small, learnt_large, (_name(first), _name(second)), device)
+    chosen = quickest_good(candidates) if config.model is None else candidates.cascade
+    learnt = chosen.learnt
+    calibrated = calibrate_classifier(
+        learnt.tuned, learnt.flag, chosen.first_stage, None, guarantees, splits.supply, device
+    )
+    _check_accuracy(config, *calibrated)
+    return write(config.out, calibrated)
+
+
+def _name(model: Model) -> str:
+    return str(model) if isinstance(model, str | PathLike) else type(model).__name__
+
+
 def _open_sets(config: ExportConfig) -> Sets:
-    unseen = config.unseen or (config.new_head and config.calibration is None)
+    unseen = config.unseen or (config.fits_head and config.calibration is None)
     read = partial(open_set, selection=config.selection)
     sets = open_sets(config.data, config.calibration, unseen, read)
     if config.expect_accuracy and not (config.expect_accuracy <= 1 and sets.labels):
@@ -79,16 +129,21 @@ def _open_sets(config: ExportConfig) -> Sets:
     return replace(sets, foreign=config.open_foreign(open_set))
 
 
-def _take_apart(config: ExportConfig, sets: Sets) -> UnfittedClassifier:
+def _take_apart(
+    source: Source, config: ExportConfig, sets: Sets, beside: UnfittedClassifier | None = None
+) -> UnfittedClassifier:
+    """Split a network. A cascade's small one takes its pixels and classes from `beside`."""
     given_names = None if config.labels is None else read_names(config.labels)
-    source = open_model(config.model, config.weights)
     options = config.preprocessing
     # Nearest neighbours keep the fine grain that reduced decoding averages away.
     smooth = (source.preprocessing | options).get("interpolation") != "nearest"
     options.setdefault("reduced_decoding", smooth)
+    if beside is not None:
+        given_names = beside.classes
+        options |= beside.backbone.preprocessing.geometry
 
     weights: list[Tensor] | None = None
-    if config.new_head:
+    if config.fits_head:
         backbone = headless_network(source, sets.data, options, config.asks_for_dropout)
         classes = new_classes(sets, given_names)
     else:
@@ -102,8 +157,19 @@ def _take_apart(config: ExportConfig, sets: Sets) -> UnfittedClassifier:
         check_accuracy = config.expect_accuracy is None
         own_classes = Classes(own_names) if own_names else None
         classes = trained_classes(network, sets, given_names or own_classes, check_accuracy)
+    if beside is not None:
+        _check_same_pixels(backbone.preprocessing, beside.backbone.preprocessing)
+        classes = beside.classes
     covariance = choose_covariance(backbone.layout, len(classes.names), config.covariance)
     return UnfittedClassifier(backbone, classes, covariance, weights)
+
+
+def _check_same_pixels(small: Preprocessing, large: Preprocessing) -> None:
+    if small.shape != large.shape:
+        raise ModelError(
+            f"A cascade decodes each image once, but its networks take {small.shape} and "
+            f"{large.shape} (height, width, channels): choose two that take the same."
+        )
 
 
 def _quantisation_loss(
@@ -117,16 +183,16 @@ def _quantisation_loss(
     tuned = learnt.tuned
     examples = [example for trial in tuned.trials for example in trial.images.examples]
     if exact.weights is None and not tuned.cross_fitted:
-        examples += learnt.fitting.sample.examples + tuned.tuning.images.examples
+        examples += learnt.splits.fitting.sample.examples + tuned.tuning.images.examples
     if exact.weights is None:
-        examples += learnt.fitting.unsampled
+        examples += learnt.splits.fitting.unsampled
     images = exact.backbone.extractor(device).extract(examples, "Comparing with float32")
 
     guesses: dict[Example, int] = {}
     for trial in tuned.trials:
         unseen = images.select(trial.images.examples)
         if exact.weights is None:
-            others = images.without(trial.images.examples).without(learnt.fitting.strays)
+            others = images.without(trial.images.examples).without(learnt.splits.fitting.strays)
             head = fit_head([others], exact.classes, device).cpu()
         else:
             head = exact.weights[0]
@@ -138,7 +204,7 @@ def _quantisation_loss(
 def _check_accuracy(config: ExportConfig, bundle: ClassifierBundle, scored: Scored) -> None:
     expected = config.expect_accuracy
     if expected is None:
-        if not config.new_head:
+        if not config.fits_head:
             check_answers(scored.logits.argmax(1), scored.labels, bundle.manifest.classes)
         return
     accuracy = bundle.manifest.calibration.accuracy or 0

@@ -16,11 +16,13 @@ from demur.datasets.layouts import find_validation_set
 from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.sets import open_set
 from demur.errors import DataError
-from demur.evaluation.scoring import Scored
+from demur.evaluation.scoring import Scored, score
+from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.calibration.classification import CalibratedClassifier, calibrate_classifier
-from demur.export.calibration.familiarity import CalibratedFlag, recalibrate_flag
+from demur.export.calibration.familiarity import recalibrate_flag
 from demur.export.calibration.guarantees import check_named_classes, parse_guarantees
 from demur.export.config import CalibrateConfig, UpdateConfig
+from demur.export.fitting.cascade import FittedFirstStage
 from demur.export.fitting.classifier import (
     FittedClassifier,
     TunedClassifier,
@@ -33,10 +35,13 @@ from demur.export.fitting.posterior import fit_posterior
 from demur.export.fitting.sets import Sets, Supply, familiar_rows
 from demur.export.fitting.splits import draw_tuning, read_for_calibration, unseen_by
 from demur.export.fitting.tuning import Tempered
-from demur.export.recipes.classification.steps import learn, write
+from demur.export.recipes.classification.cascading import compare
+from demur.export.recipes.classification.steps import Learnt, learn, read_splits, write
 from demur.runtime.devices import to_device
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.system.spelling import option
+from demur.tasks.classification.head import LaplaceHead
+from demur.uncertainty.decision import Thresholds
 from demur.uncertainty.laplace.curvature import Curvature
 
 _MOST_OF_ITS_IMAGES = 0.5
@@ -99,22 +104,21 @@ def _recalibrate(
 ) -> CalibratedClassifier:
     check_named_classes(guarantees, fitted.classes)
     images, supply = read_for_calibration(sets.data, fitted.classes, extractor)
-    flag: CalibratedFlag
     if _are_its_own_folds(old, images):
         log.info("The head was fitted on all of these images, so it is fitted on them again.")
-        network = UnfittedClassifier(
-            fitted.backbone, fitted.classes, fitted.fitting.covariance, weights=None
-        )
-        earlier = old.state.detector.score
-        tuned, flag, _, supply = learn(network, sets, guarantees, extractor, device, earlier)
+        (tuned, flag, splits), first_stage = _learn_again(old, extractor, sets, guarantees, device)
+        supply = splits.supply
     else:
         unseen = unseen_by(fitted.ledger, old.state.detector, images, sets.data)
         tuned = _tune_again(old, fitted, images, unseen, supply, device)
         rate = guarantees.false_alarm_rate
         flag = recalibrate_flag(old, unseen, sets.all_foreign, extractor, rate, supply)
+        first_stage = _keep_first_stage(old, unseen.examples, device)
 
     dropout = FittedDropout.of(old)
-    bundle, scored = calibrate_classifier(tuned, flag, dropout, guarantees, supply, device)
+    bundle, scored = calibrate_classifier(
+        tuned, flag, first_stage, dropout, guarantees, supply, device
+    )
     _check_labels(old, scored)
     manifest = bundle.manifest.model_copy(update={"quantisation": old.manifest.quantisation})
     return CalibratedClassifier(replace(bundle, manifest=manifest, origin=old.origin), scored)
@@ -130,6 +134,56 @@ def _are_its_own_folds(old: ClassifierBundle, images: FeatureSet) -> bool:
     own = np.isin(images.digests, old.state.ledger.fingerprints(Role.FITTING)).sum()
     enough = own > _MOST_OF_ITS_IMAGES * old.manifest.fitting.images
     return bool(enough) and _any_labelled(images.examples, old.manifest.classes)
+
+
+def _learn_again(
+    old: ClassifierBundle,
+    extractor: FeatureExtractor,
+    sets: Sets,
+    guarantees: Guarantees,
+    device: torch.device,
+) -> tuple[Learnt, FittedFirstStage | None]:
+    """Fit new heads on a bundle's backbones, as export does."""
+    manifest = old.manifest
+    classes = manifest.classes
+    network = UnfittedClassifier(FeatureGraph.of(old), classes, manifest.fitting.covariance, None)
+    splits = read_splits(network, sets, guarantees, extractor)
+    learnt = learn(network, splits, sets, guarantees, extractor, device, old.state.detector.score)
+    stage = manifest.first_stage
+    state = old.state.first_stage
+    if stage is None or state is None or old.first_stage_graph is None:
+        return learnt, None
+
+    backbone = FeatureGraph(old.first_stage_graph, manifest.input, stage.layout)
+    network = UnfittedClassifier(backbone, classes, stage.fitting.covariance, None)
+    extractor = backbone.extractor(device)
+    splits = splits.seen_by(extractor)
+    small = learn(network, splits, sets, guarantees, extractor, device, state.detector.score)
+    candidates = compare(small, learnt, ("the small network", "the large network"), device)
+    return learnt, candidates.cascade.first_stage
+
+
+def _keep_first_stage(
+    old: ClassifierBundle, unseen: list[Example], device: torch.device
+) -> FittedFirstStage | None:
+    """Return a cascade's small network as it is, with its answers for some new images."""
+    manifest = old.manifest
+    stage = manifest.first_stage
+    state = old.state.first_stage
+    if stage is None or state is None or old.first_stage_graph is None:
+        return None
+    backbone = FeatureGraph(old.first_stage_graph, manifest.input, stage.layout)
+    head = LaplaceHead(state.posterior, stage.sampling, device)
+    chunks = backbone.extractor(device).stream(unseen, "First stage")
+    return FittedFirstStage(
+        backbone=backbone,
+        fitting=stage.fitting,
+        sampling=stage.sampling,
+        flag=stage.flag,
+        state=state,
+        confidence=stage.passing_on.confidence,
+        answers=score(head, state.detector, Thresholds(), manifest.classes, chunks),
+    )
 
 
 def _tune_again(

@@ -20,8 +20,8 @@ from demur.export.fitting.classifier import (
     fit_with_held_out,
 )
 from demur.export.fitting.familiarity import fit_flag
-from demur.export.fitting.sets import Sets, Supply
-from demur.export.fitting.splits import FittingImages, hold_out, read_for_cross_fitting
+from demur.export.fitting.sets import Sets
+from demur.export.fitting.splits import CrossFittingSplits, Splits, hold_out, read_for_cross_fitting
 from demur.runtime.features import FeatureExtractor
 from demur.uncertainty.ood.detector import OODScore
 
@@ -31,8 +31,7 @@ class Learnt(NamedTuple):
 
     tuned: TunedClassifier
     flag: CalibratedFlag
-    fitting: FittingImages
-    supply: Supply
+    splits: Splits
 
 
 def can_cross_fit(new_head: bool, sets: Sets, guarantees: Guarantees) -> bool:
@@ -43,8 +42,18 @@ def can_cross_fit(new_head: bool, sets: Sets, guarantees: Guarantees) -> bool:
     return new_head and sets.calibration is None and not guarantees.chooses_gamma
 
 
+def read_splits(
+    network: UnfittedClassifier, sets: Sets, guarantees: Guarantees, extractor: FeatureExtractor
+) -> Splits:
+    """Run a network's backbone on the images, screen them, and hold some out if need be."""
+    if can_cross_fit(network.weights is None, sets, guarantees):
+        return read_for_cross_fitting(sets, network.classes, extractor)
+    return hold_out(sets, network.classes, extractor)
+
+
 def learn(
     network: UnfittedClassifier,
+    splits: Splits,
     sets: Sets,
     guarantees: Guarantees,
     extractor: FeatureExtractor,
@@ -55,29 +64,26 @@ def learn(
 
     Args:
         network: The parts.
-        sets: The user's images.
+        splits: The familiar images, with this network's features.
+        sets: The user's sets, for their foreign images.
         guarantees: The rates to promise.
         extractor: The network's backbone, loaded.
         device: Where to compute.
         earlier: A score of the same backbone, whose foreign examples are to be kept.
     """
-    if can_cross_fit(network.weights is None, sets, guarantees):
-        fitting, supply = read_for_cross_fitting(sets, network.classes, extractor)
-        tuned = cross_fit(network, fitting, extractor, device)
+    if isinstance(splits, CrossFittingSplits):
+        tuned = cross_fit(network, splits.fitting, extractor, device)
         unseen = None
     else:
-        splits = hold_out(sets, network.classes, extractor)
-        fitting = splits.fitting
-        supply = splits.supply
         tuned = fit_with_held_out(network, splits, extractor, device)
         # A new head learns from the tuning images too, but the flag does not.
         ledger = tuned.fitted.ledger
         leaked = ledger.overlaps(splits.held_out, Role.FITTING)
         unseen = splits.held_out.rows(~leaked | ledger.overlaps(splits.held_out, Role.TUNING))
 
-    score = fit_flag(fitting, sets.all_foreign, extractor, earlier)
-    flag = calibrate_flag(score, unseen, guarantees.false_alarm_rate, supply)
-    return Learnt(tuned, flag, fitting, supply)
+    score = fit_flag(splits.fitting, sets.all_foreign, extractor, earlier)
+    flag = calibrate_flag(score, unseen, guarantees.false_alarm_rate, splits.supply)
+    return Learnt(tuned, flag, splits)
 
 
 def write(out: Location, calibrated: CalibratedClassifier) -> ClassifierBundle:

@@ -1,0 +1,137 @@
+"""Put a small network before a large one, or choose the quickest of the two and their cascade."""
+
+import logging
+import statistics
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from demur.bundle.classification import PAPER_THRESHOLD, FirstStageState
+from demur.evaluation.scoring import Scored
+from demur.export.backbone.feature_graph import FeatureGraph
+from demur.export.calibration.classification import as_if_new, score_trials
+from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage, choose_confidence
+from demur.export.fitting.tuning import Trial
+from demur.export.recipes.classification.steps import Learnt
+from demur.runtime.backbone import Backbone
+from demur.system.text import percent, table
+from demur.uncertainty.decision import Thresholds
+
+_CLEARLY_LESS_ACCURATE = 0.01
+_CLEARLY_MORE_FLAGGED = 0.02
+_TIMED_RUNS = 5
+
+log = logging.getLogger("demur")
+
+
+class Candidate(NamedTuple):
+    """One way to serve, and how it did on images that it never saw."""
+
+    name: str
+    learnt: Learnt
+    """The only network, or a cascade's large one."""
+    first_stage: FittedFirstStage | None
+    answers: Scored
+    milliseconds: float
+    """For the networks, on average for one image."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of right answers, if there are labels."""
+        return float(np.mean(~self.answers.wrong)) if self.answers.all_labelled else None
+
+    @property
+    def flagged(self) -> float:
+        """The share of the images that are flagged at the usual threshold."""
+        return float(self.answers.at(PAPER_THRESHOLD).flagged.mean())
+
+
+class Candidates(NamedTuple):
+    """Two networks, and their cascade."""
+
+    small: Candidate
+    cascade: Candidate
+    large: Candidate
+
+
+def compare(
+    small: Learnt, large: Learnt, names: tuple[str, str], device: torch.device
+) -> Candidates:
+    """Make the cascade of two networks that learnt from the same splits, and log how each does."""
+    small_name, large_name = names
+    small_answers = _answers(small, _choosing_trials(small), device)
+    large_answers = _answers(large, _choosing_trials(large), device)
+    small_answers = small_answers.select(large_answers.examples)
+    large_answers = large_answers.select(small_answers.examples)
+
+    fitted = small.tuned.fitted
+    first_stage = FittedFirstStage(
+        backbone=fitted.backbone,
+        fitting=fitted.fitting,
+        sampling=small.tuned.tempered.sampling,
+        flag=small.flag.figures,
+        state=FirstStageState(fitted.posterior, small.flag.detector),
+        confidence=choose_confidence(small_answers, large_answers),
+        answers=_answers(small, small.tuned.trials, device),
+    )
+    passing_on = Thresholds(first_stage.confidence, LEAST_FAMILIARITY)
+    answers, passed_on = large_answers.after_first_stage(small_answers, passing_on)
+
+    small_time = _milliseconds(fitted.backbone, device)
+    large_time = _milliseconds(large.tuned.fitted.backbone, device)
+    name = f"the first, passing {passed_on.mean():.0%} on to the last"
+    candidates = Candidates(
+        Candidate(small_name, small, None, small_answers, small_time),
+        Candidate(name, large, first_stage, answers, small_time + passed_on.mean() * large_time),
+        Candidate(large_name, large, None, large_answers, large_time),
+    )
+    _log_table(candidates)
+    return candidates
+
+
+def quickest_good(candidates: Candidates) -> Candidate:
+    """Return the quickest that is not clearly worse than the most accurate."""
+    best = max(candidates, key=lambda candidate: (candidate.accuracy or 0, -candidate.flagged))
+
+    def is_good(candidate: Candidate) -> bool:
+        lost = (best.accuracy or 0) - (candidate.accuracy or 0)
+        more_flagged = candidate.flagged - best.flagged
+        return lost <= _CLEARLY_LESS_ACCURATE and more_flagged <= _CLEARLY_MORE_FLAGGED
+
+    chosen = min(filter(is_good, candidates), key=lambda candidate: candidate.milliseconds)
+    log.info("Taking %s.", chosen.name)
+    return chosen
+
+
+def _choosing_trials(learnt: Learnt) -> list[Trial]:
+    """Held-out images must choose nothing, or no bound would hold on them."""
+    tuned = learnt.tuned
+    return tuned.trials if tuned.cross_fitted else [tuned.tuning]
+
+
+def _answers(learnt: Learnt, trials: list[Trial], device: torch.device) -> Scored:
+    return as_if_new(score_trials(trials, learnt.tuned, learnt.flag, device), learnt.flag)
+
+
+def _milliseconds(backbone: FeatureGraph, device: torch.device) -> float:
+    """Time a network as one of the service's workers runs it."""
+    loaded = Backbone(backbone.graph, backbone.layout, device, threads=1)
+    image = np.zeros((1, *backbone.preprocessing.shape), np.uint8)
+    times = []
+    for _ in range(_TIMED_RUNS):
+        started = perf_counter()
+        loaded.run(image)
+        times.append(perf_counter() - started)
+    return 1000 * statistics.median(times)
+
+
+def _log_table(candidates: Candidates) -> None:
+    rows = [("", "right", "flagged", "ms an image")]
+    for each in candidates:
+        time = f"{each.milliseconds:.1f}"
+        rows.append((each.name, percent(each.accuracy), percent(each.flagged), time))
+    log.info("On %d images that each had not seen:", len(candidates.large.answers))
+    for line in table(rows).splitlines():
+        log.info("%s", line)

@@ -1,0 +1,167 @@
+"""A small network before a large one, through every interface."""
+
+import asyncio
+import copy
+import threading
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import demur
+from demur.errors import DemurError
+from demur.export.recipes.classification import exporting
+from demur.schema import Options
+from demur.server.inference.decoders import Decoders
+from demur.server.inference.jobs import ModelVersion
+from demur.server.inference.served_model import ServedModel
+from demur.server.metrics import Metrics, ModelMetrics
+from tests import networks
+from tests.files import encoded
+from tests.serving import Server
+
+
+@pytest.fixture(scope="module")
+def weak_onnx(mnist, tmp_path_factory):
+    path = tmp_path_factory.mktemp("network") / "weak.onnx"
+    onnx.save(networks.mlp_graph(networks.trained_mlp(mnist[:200])), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def cascade(weak_onnx, mlp_onnx, mnist, tmp_path_factory):
+    path = tmp_path_factory.mktemp("bundles") / "cascade"
+    demur.export_bundle(weak_onnx, mnist[:1000], path, then=mlp_onnx, calibration=mnist[1000:2000])
+    return path
+
+
+def answers(bundle, examples, **options):
+    return list(demur.load(bundle).predict_many([e.source for e in examples], **options))
+
+
+def column(found, field):
+    return np.array([answer[field] for answer in found])
+
+
+def test_what_is_passed_on_gets_the_large_networks_answer(cascade, mlp_bundle, mnist):
+    found, large = answers(cascade, mnist[2000:]), answers(mlp_bundle, mnist[2000:])
+    passed_on = column(found, "stage") == 2
+    stage = demur.read_bundle(cascade).manifest.first_stage
+    assert 0.2 < passed_on.mean() == pytest.approx(stage.passed_on, abs=0.06)
+    assert passed_on.mean() < 0.9
+    assert column(found, "pmf")[passed_on] == pytest.approx(
+        column(large, "pmf")[passed_on], abs=1e-4
+    )
+    assert column(found, "confidence")[~passed_on].min() >= stage.passing_on.confidence
+    assert column(found, "familiarity")[~passed_on].min() > 0.1
+
+    labels = np.array([example.label for example in mnist[2000:]])
+    accuracy, large_accuracy = (np.mean(column(x, "class") == labels) for x in (found, large))
+    assert accuracy > large_accuracy - 0.01
+
+
+def test_foreign_images_are_accepted_no_more_often(cascade, mlp_bundle, fashion):
+    flagged, by_large = (column(answers(x, fashion), "outlier") for x in (cascade, mlp_bundle))
+    assert flagged.sum() >= by_large.sum()
+
+
+def test_evaluation_measures_what_is_served(cascade, mnist):
+    evaluation = demur.evaluate_bundle(cascade, mnist[2000:])
+    served = column(answers(cascade, mnist[2000:]), "outlier").mean()
+    assert evaluation.methods["demur"].flagged == pytest.approx(served, abs=0.002)
+
+
+def test_a_stated_rate_is_set_on_the_whole(cascade, mnist, tmp_path):
+    new = demur.calibrate_bundle(cascade, mnist[1000:2500], tmp_path / "new", max_error=0.05)
+    found = answers(tmp_path / "new", mnist[2500:])
+    wrong = column(found, "class") != [example.label for example in mnist[2500:]]
+    assert wrong[~column(found, "outlier")].mean() <= 0.05 < wrong.mean()
+    assert set(column(found, "stage")) == {1, 2}
+    assert "a small network passes on" in demur.describe(new)
+
+
+def test_other_methods_are_the_large_networks(cascade, mlp_bundle, mnist):
+    found, large = (answers(x, mnist[2000:2050], method="votes") for x in (cascade, mlp_bundle))
+    assert set(column(found, "stage")) == {2}
+    assert (column(found, "pmf") == column(large, "pmf")).all()
+
+
+def test_the_server_gives_the_same_answers_and_counts_the_stages(cascade, mnist):
+    expected = answers(cascade, mnist[2000:2040])
+    with Server(cascade) as server, demur.Client(server.url) as client:
+        found = list(client.predict_many([e.source for e in mnist[2000:2039]]))
+        found.append(client.predict(mnist[2039].source))
+        counts = [server.metric("demur_cascade_answers_total", stage=n) for n in "12"]
+    assert (column(found, "stage") == column(expected, "stage")).all()
+    assert column(found, "pmf") == pytest.approx(column(expected, "pmf"), abs=1e-4)
+    assert counts == np.bincount(column(expected, "stage"))[1:].tolist()
+
+
+def test_a_quick_answer_does_not_wait_for_the_large_network(cascade, mnist, monkeypatch):
+    stages = column(answers(cascade, mnist[2000:2040]), "stage").tolist()
+    easy, hard = (encoded(mnist[2000 + stages.index(stage)].source) for stage in (1, 2))
+    predictor = demur.load(cascade, "cpu")
+    released = threading.Event()
+    run = predictor.task.session.run
+
+    async def scenario():
+        metrics = Metrics()
+        version = ModelVersion(predictor, ModelMetrics(metrics, predictor))
+        model = ServedModel(version, Decoders(1, 2**20), metrics, 5, None)
+        monkeypatch.setattr(predictor.task.session, "run", lambda x: released.wait(30) and run(x))
+        slow = asyncio.create_task(model.predict([hard], Options(), True, ""))
+        await asyncio.sleep(0)
+        (quick,) = await model.predict([easy], Options(), True, "")
+        assert (quick["stage"], slow.done()) == (1, False)
+        released.set()
+        assert (await slow)[0]["stage"] == 2
+
+    asyncio.run(scenario())
+
+
+def test_networks_with_different_class_orders_are_refused(mlp, mlp_onnx, mnist, tmp_path):
+    reordered = copy.deepcopy(mlp)
+    with torch.no_grad():
+        for parameter in reordered[3].parameters():
+            parameter.copy_(parameter.roll(1, 0))
+    onnx.save(networks.mlp_graph(reordered), tmp_path / "reordered.onnx")
+    with pytest.raises(DemurError, match="same classes in the same order"):
+        demur.export_bundle(
+            tmp_path / "reordered.onnx",
+            [replace(example, label=None) for example in mnist[1000:1300]],
+            tmp_path / "bundle",
+            then=mlp_onnx,
+            unseen=True,
+        )
+
+
+@pytest.mark.parametrize("first_is_useless", [True, False])
+def test_without_a_model_demur_keeps_only_what_is_worth_its_time(
+    first_is_useless, mlp_onnx, mnist, tmp_path, monkeypatch, caplog
+):
+    first = mlp_onnx
+    if first_is_useless:
+        first = tmp_path / "useless.onnx"
+        torch.manual_seed(0)
+        untrained = networks.mlp()
+        untrained[1].weight.data[3:] = 0
+        onnx.save(networks.mlp_graph(untrained), first)
+    monkeypatch.setattr(exporting, "_SMALL_BACKBONE", first)
+    monkeypatch.setattr(exporting, "_LARGE_BACKBONE", mlp_onnx)
+    caplog.set_level("INFO", "demur")
+    bundle = demur.export_bundle(None, mnist[1000:1400], tmp_path / "bundle")
+    assert bundle.manifest.calibration.accuracy > 0.8
+    assert "ms an image" in caplog.text
+    stage = bundle.manifest.first_stage
+    assert stage is None or (first_is_useless and stage.passed_on > 0.5)
+
+
+def test_a_cascade_of_new_heads_is_fitted_again_on_its_own_images(
+    weak_onnx, mlp_onnx, mnist, tmp_path
+):
+    data, out = mnist[1000:1300], tmp_path / "bundle"
+    first = demur.export_bundle(weak_onnx, data, out, then=mlp_onnx, new_head=True).manifest
+    assert first.first_stage.fitting.images == first.fitting.images == 300
+    assert demur.calibrate_bundle(out, data, out).manifest.version == first.version
