@@ -29,7 +29,7 @@ COMMANDS = [
     if language == "sh" and re.match(r"(\w+=\S+ )?(demur|curl) ", line) and "[" not in line
 ]
 OTHER_INPUTS = re.compile(
-    r"timm:|hf:|--task regression|--max-miss|--max-error 0|--against|\bdemur serve"
+    r"timm:|hf:|export --data|--task regression|--max-miss|--max-error 0|--against|\bdemur serve"
 )
 """Commands that need a download, other data or a port. Other tests run their like."""
 
