@@ -105,7 +105,7 @@ def fit_flag(
 
     kept = earlier if isinstance(earlier, KernelScore) else None
     real = _extract_foreign(foreign, extractor)
-    fitted = fit_kernel_score(familiar, generated, real, kept, tiny)
+    fitted = fit_kernel_score(familiar, generated, real, kept, tiny, score_all=images.unseen)
 
     leave_out = OODScores.none()
     if images.unseen:

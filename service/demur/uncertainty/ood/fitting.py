@@ -15,15 +15,17 @@ from demur.uncertainty.ood.blanks import least_contrast, with_blanks
 from demur.uncertainty.ood.embedding import Activations, Embedding
 from demur.uncertainty.ood.kernel import KernelScore, Ranks, Signals, StoredVectors
 
-# Each answer reads every stored value.
+# Each answer reads every stored value. Wide vectors come from slow networks, which can afford more.
 _MAX_VECTORS = 2048
-_MAX_VALUES = 2**21
+_MAX_VALUES = 3 * 2**20
+_FEWEST_VECTORS = 1280
 _FOREIGN_SHARE = 0.4
 """Of the stored vectors, the most that real foreign images and stand-ins take between them."""
 _COPIES_SHARE = 0.2
 """Of the familiar vectors, the most that altered copies take."""
 _MAX_CLASSES = 64
 _FOLDS = 10
+_IMAGES_FOR_SCALES = 200
 _SUBSPACE_RANK = 160
 _TURNED_DOWN = 32
 
@@ -53,6 +55,7 @@ class FittedScore(NamedTuple):
 
     score: KernelScore
     familiar: Tensor
+    """NaN where none was needed."""
     foreign: Tensor
 
 
@@ -62,6 +65,7 @@ def fit_kernel_score(
     foreign: Activations | None,
     earlier: KernelScore | None,
     tiny: bool,
+    score_all: bool = True,
 ) -> FittedScore:
     """Fit a score. Time and memory grow only in step with the images, since few are stored.
 
@@ -71,6 +75,7 @@ def fit_kernel_score(
         foreign: Any real foreign images, independent and in random order.
         earlier: A score of the same backbone, whose real foreign images are to be kept.
         tiny: Whether the network reads images of few pixels.
+        score_all: False if other images will calibrate, so that a few folds are enough.
     """
     embedding = Embedding.choose(images.activations, tiny)
     units = embedding(images.activations)
@@ -103,7 +108,8 @@ def fit_kernel_score(
     else:
         ranks = Ranks(subspace=0, turned_down=min(_TURNED_DOWN, min(vectors.familiar.shape) // 4))
     thumbnails = images.activations.thumbnail
-    fitted = _fit(embedding, vectors, ranks, least_contrast(thumbnails), units, folds)
+    wanted = len(units) if score_all or len(real) > 0 else _IMAGES_FOR_SCALES
+    fitted = _fit(embedding, vectors, ranks, least_contrast(thumbnails), units, folds, wanted)
     familiar = with_blanks(fitted.familiar, thumbnails, fitted.score.least_contrast)
     return fitted._replace(familiar=familiar)
 
@@ -120,11 +126,12 @@ def add_foreign(score: KernelScore, foreign: Activations) -> FittedScore:
     originals = vectors.is_copy == 0
     units = vectors.familiar[originals].float()
     folds = vectors.folds[originals]
-    return _fit(score.embedding, vectors, score.signals.ranks, score.least_contrast, units, folds)
+    ranks = score.signals.ranks
+    return _fit(score.embedding, vectors, ranks, score.least_contrast, units, folds, len(units))
 
 
 def _room(width: int) -> int:
-    return min(_MAX_VECTORS, _MAX_VALUES // width)
+    return min(_MAX_VECTORS, max(_FEWEST_VECTORS, _MAX_VALUES // width))
 
 
 def _distinct(new: Tensor, known: Tensor) -> Tensor:
@@ -146,10 +153,11 @@ def _fit(
     least: Tensor,
     units: Tensor,
     folds: Tensor,
+    wanted: int,
 ) -> FittedScore:
-    """Fit to the stored vectors, and score `units` and the real foreign ones fold by fold."""
+    """Fit to the stored vectors, and score `units` fold by fold until `wanted` have been."""
     foreign_folds = torch.arange(len(vectors.foreign)) % _FOLDS
-    familiar = units.new_empty(len(units), 3)
+    familiar = units.new_full((len(units), 3), torch.nan)
     foreign = units.new_empty(len(vectors.foreign), 3)
     for fold in range(_FOLDS):
         others = _without(vectors, vectors.folds == fold, foreign_folds == fold)
@@ -157,8 +165,10 @@ def _fit(
         for rows in torch.split((folds == fold).nonzero()[:, 0], _ROWS_AT_ONCE):
             familiar[rows] = signals(units[rows])
         foreign[foreign_folds == fold] = signals(vectors.foreign[foreign_folds == fold].float())
+        if (folds <= fold).sum() > wanted:
+            break
 
-    median, high = familiar.quantile(torch.tensor([0.5, 0.9]), dim=0)
+    median, high = familiar.nanquantile(torch.tensor([0.5, 0.9]), dim=0)
     steps = (high - median).clamp(min=1e-4)
     weights = torch.tensor(_WEIGHTS) / steps
     offsets = -weights * (median + torch.tensor(_ZERO_AT) * steps)
