@@ -21,9 +21,9 @@ from demur.export.config import SharedOptions
 from demur.export.fitting import familiarity
 from demur.export.fitting.classifier import UnfittedClassifier
 from demur.export.fitting.posterior import choose_covariance
-from demur.export.fitting.sets import Sets, Supply
-from demur.export.fitting.splits import FittingImages, check_enough_images, read_for_cross_fitting
-from demur.export.recipes.classification.steps import Learnt, can_cross_fit, learn
+from demur.export.fitting.sets import Sets
+from demur.export.fitting.splits import Splits, check_enough_images, read_for_cross_fitting
+from demur.export.recipes.classification.steps import Learnt, can_cross_fit, learn, read_splits
 from demur.images.sources import Pixels
 from demur.images.stand_ins import self_test_images, stand_ins
 from demur.runtime.devices import CPU
@@ -84,15 +84,15 @@ def export_without_and_with(
     """Return a new head's bundle, and the one that `--foreign` makes. The head is fitted once."""
     guarantees = parse_guarantees(SharedOptions())
     learnt = _learn(network, Sets(given, None), guarantees)
-    taught = learnt._replace(flag=_flag(network, learnt.fitting, learnt.supply, foreign))
+    taught = learnt._replace(flag=_flag(network, learnt.splits, foreign))
     return _calibrated(network, learnt, guarantees), _calibrated(network, taught, guarantees)
 
 
 def flag_alone(network: Network, given: list[Example]) -> CalibratedFlag:
     """Return the flag that a new head's bundle would have, without fitting the head."""
     sets = Sets(given, None)
-    fitting, supply = read_for_cross_fitting(sets, Classes(sorted(sets.labels)), network.extractor)
-    return _flag(network, fitting, supply, [])
+    splits = read_for_cross_fitting(sets, Classes(sorted(sets.labels)), network.extractor)
+    return _flag(network, splits, [])
 
 
 def _learn(network: Network, sets: Sets, guarantees: Guarantees) -> Learnt:
@@ -100,22 +100,21 @@ def _learn(network: Network, sets: Sets, guarantees: Guarantees) -> Learnt:
     classes = Classes(sorted(sets.labels))
     covariance = choose_covariance(network.backbone.layout, len(classes.names), None)
     unfitted = UnfittedClassifier(network.backbone, classes, covariance, network.weights)
+    splits = read_splits(unfitted, sets, guarantees, network.extractor)
     with _drawing_once():
-        return learn(unfitted, sets, guarantees, network.extractor, CPU)
+        return learn(unfitted, splits, sets, guarantees, network.extractor, CPU)
 
 
-def _flag(
-    network: Network, fitting: FittingImages, supply: Supply, foreign: list[Example]
-) -> CalibratedFlag:
+def _flag(network: Network, splits: Splits, foreign: list[Example]) -> CalibratedFlag:
     """Take the last two steps of `learn` for a new head."""
     with _drawing_once():
-        fitted = familiarity.fit_flag(fitting, foreign, network.extractor)
-    return calibrate_flag(fitted, None, None, supply)
+        fitted = familiarity.fit_flag(splits.fitting, foreign, network.extractor)
+    return calibrate_flag(fitted, None, None, splits.supply)
 
 
 def _calibrated(network: Network, learnt: Learnt, guarantees: Guarantees) -> Served:
     bundle, _ = calibrate_classifier(
-        learnt.tuned, learnt.flag, None, guarantees, learnt.supply, CPU
+        learnt.tuned, learnt.flag, None, None, guarantees, learnt.splits.supply, CPU
     )
     return Served(bundle, network)
 
