@@ -49,13 +49,13 @@ TIME_LIMIT = 300
 """In seconds of processor time, so that a busy computer gives the same results."""
 OUTCOMES = ("agrees", "refused", "wrong", "crashed", "timed out", "not built")
 
-# Ways to give a timm network fewer blocks. Two a stage keep any that alternate, as Swin's do.
+# Ways to give a timm network fewer blocks. One stage keeps two, for those that alternate.
 FEWER_BLOCKS = [
     {"depth": 2},
-    {"depths": (2, 2, 2, 2)},
-    {"depths": (2, 2, 2)},
-    {"depth": (2, 2, 2, 2)},
-    {"layers": (2, 2, 2, 2)},
+    {"depths": (1, 1, 2, 1)},
+    {"depths": (1, 2, 1)},
+    {"depth": (1, 1, 2, 1)},
+    {"layers": (1, 1, 2, 1)},
 ]
 # The smallest of their families has one head, and these have two.
 DISTILLED = ["deit_tiny_distilled_patch16_224", "pit_ti_distilled_224"]
@@ -234,7 +234,9 @@ def small_config(architecture: str) -> Any:
         if "vision_config" in defaults:
             settings = {"vision_config": SMALL_TRANSFORMER, "text_config": SMALL_TRANSFORMER}
         elif "depths" in defaults and config_class.model_type not in ("textnet", "pp_lcnet"):
-            settings = {"depths": [min(depth, 2) for depth in defaults["depths"]]}
+            depths = [1] * len(defaults["depths"])
+            depths[-2] = 2
+            settings = {"depths": depths}
         elif "num_hidden_layers" in defaults:
             settings = SMALL_TRANSFORMER
     own = OWN_ARCHITECTURE_SETTINGS.get(architecture, {})

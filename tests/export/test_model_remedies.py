@@ -131,7 +131,7 @@ def weights_linked_from_afar_are_copied():
 
 @story
 def an_old_opset_is_exported_again():
-    body = f"{POOL} r = Relu(f) y = MatMul(r, w)"
+    body = "p = GlobalLpPool(x) f = Flatten(p) y = MatMul(f, w)"
     opset = refused(r"too old.*again with opset (\d+)", onnx_file(body, opset=1))[1]
     return export(onnx_file(body, opset=int(opset)))
 
