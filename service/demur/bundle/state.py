@@ -12,7 +12,7 @@ from demur.uncertainty.ood.detector import OODDetector, OODScore
 from demur.uncertainty.ood.embedding import Embedding
 from demur.uncertainty.ood.gaussians import ClassGaussians, GaussianScore
 from demur.uncertainty.ood.kernel import KernelScore, Signals, StoredVectors
-from demur.uncertainty.ood.subspace import Subspace
+from demur.uncertainty.ood.pixels import PixelGaussian
 from demur.uncertainty.variances import NOISE_LEVELS, ADFCorrection
 
 KRONECKER = Schema(
@@ -40,17 +40,16 @@ _KERNEL_SCORE = Schema(
             foreign=Stored("foreign", "foreign embedding"),
             stand_ins=Stored("stand_ins", "stand_ins embedding"),
         ),
-        subspace=Schema(
-            Subspace,
-            basis=Stored("basis", "embedding subspace"),
-            whitening=Stored("whitening", "subspace subspace"),
-            whitened_mean=Stored("whitened_mean", "subspace"),
-            residual_precision=Stored("residual_precision", ""),
-        ),
+        basis=Stored("basis", "embedding subspace"),
         directions=Stored("directions", "coordinates directions"),
         reach=Stored("reach", "familiar"),
         sharpness=Stored("sharpness", ""),
         coefficients=Stored("coefficients", "vectors clusters"),
+        gaussian=Schema(
+            PixelGaussian,
+            whitening=Stored("whitening", "pixels pixels"),
+            whitened_mean=Stored("whitened_mean", "pixels"),
+        ),
     ),
     weights=Stored("weights", "three"),
     offsets=Stored("offsets", "three"),

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import normalize, one_hot
 from torch.testing import assert_close
 
-from demur.uncertainty.ood import kernel, subspace
+from demur.uncertainty.ood import kernel, pixels
 from demur.uncertainty.ood.blanks import BLANK_SCORE
 from demur.uncertainty.ood.fitting import FamiliarImages, fit_kernel_score
 
@@ -47,7 +47,7 @@ def dense_score(score, images, tiny):
     units = torch.cat(parts, 1)
 
     vectors = score.signals.vectors
-    basis = score.signals.subspace.basis.double() if tiny else torch.eye(units.shape[1]).double()
+    basis = score.signals.basis.double() if tiny else torch.eye(units.shape[1]).double()
     # Stored vectors are at unit length in the subspace. A new one loses what lies off it.
     stored = normalize(vectors.joined().double() @ basis)
     familiar = stored[: len(vectors.familiar)]
@@ -77,21 +77,18 @@ def dense_score(score, images, tiny):
 
     log_distances = torch.zeros_like(neighbours)
     if tiny:
-        log_distances = dense_mahalanobis(units, vectors.familiar.double(), basis).log()
+        log_distances = dense_mahalanobis(units, vectors.familiar.double(), taps[0].shape[1]).log()
     signals = torch.stack([neighbours, -class_values.amax(1), log_distances], 1)
     return torch.maximum(signals * score.weights + score.offsets, score.floors).sum(1)
 
 
-def dense_mahalanobis(units, familiar, basis):
-    """Squared distances to a Gaussian that is full in the basis, and isotropic off it."""
-    width, rank = basis.shape
-    within = familiar @ basis @ basis.T
-    covariance = within.T.cov(correction=0)
-    residual = (1 - within.square().sum(1)).mean() / (width - rank)
-    floor = residual + subspace._VARIANCE_FLOOR * covariance.trace() / rank
-    precision = torch.linalg.inv(covariance + floor * torch.eye(width))
-    gaps = units - within.mean(0)
-    return (gaps @ precision * gaps).sum(1)
+def dense_mahalanobis(units, familiar, width):
+    """Squared distances to a Gaussian over the thumbnails, each at its full range."""
+    new, known = (x[:, :width] / x[:, :width].amax(1, keepdim=True) for x in (units, familiar))
+    covariance = known.T.cov(correction=0)
+    floor = pixels._VARIANCE_FLOOR * covariance.trace() / width
+    gaps = new - known.mean(0)
+    return (gaps @ torch.linalg.inv(covariance + floor * torch.eye(width)) * gaps).sum(1)
 
 
 @pytest.mark.parametrize("tiny", [False, True])

@@ -26,7 +26,7 @@ _COPIES_SHARE = 0.2
 _MAX_CLASSES = 64
 _FOLDS = 10
 _IMAGES_FOR_SCALES = 200
-_SUBSPACE_RANK = 160
+_SUBSPACE_RANK = 128
 _TURNED_DOWN = 32
 
 # For the neighbour distance, the ridge regression and the Mahalanobis distance. Each is measured
@@ -102,11 +102,7 @@ def fit_kernel_score(
         stand_ins=generated,
     )
 
-    if tiny:
-        # A small network's few wide directions are the shape itself, and must keep their weight.
-        ranks = Ranks(subspace=min(_SUBSPACE_RANK, vectors.familiar.shape[1]), turned_down=0)
-    else:
-        ranks = Ranks(subspace=0, turned_down=min(_TURNED_DOWN, min(vectors.familiar.shape) // 4))
+    ranks = _ranks(vectors, embedding, tiny)
     thumbnails = images.activations.thumbnail
     wanted = len(units) if score_all or len(real) > 0 else _IMAGES_FOR_SCALES
     fitted = _fit(embedding, vectors, ranks, least_contrast(thumbnails), units, folds, wanted)
@@ -132,6 +128,14 @@ def add_foreign(score: KernelScore, foreign: Activations) -> FittedScore:
 
 def _room(width: int) -> int:
     return min(_MAX_VECTORS, max(_FEWEST_VECTORS, _MAX_VALUES // width))
+
+
+def _ranks(vectors: StoredVectors, embedding: Embedding, tiny: bool) -> Ranks:
+    images, width = vectors.familiar.shape
+    if not tiny:
+        return Ranks(0, turned_down=min(_TURNED_DOWN, images // 4, width // 4), pixels=0)
+    # A small network's few wide directions are the shape itself, and must keep their weight.
+    return Ranks(min(_SUBSPACE_RANK, width), turned_down=0, pixels=int(embedding.widths[0]))
 
 
 def _distinct(new: Tensor, known: Tensor) -> Tensor:

@@ -8,8 +8,10 @@ class differ most. One product gives them all, and they give two signals:
   and 0 for other classes and for foreign images. It finds what lies between the classes or is like
   something foreign, and it too falls to 0 far from everything.
 
-For tiny images, `subspace` adds a third. There are F familiar and G foreign vectors, each of
-W values, and C classes.
+For tiny images, a Gaussian over the pixels adds a third. Their network answers in microseconds, so
+to keep the score cheap too, their cosines are taken in S leading directions.
+
+There are F familiar and G foreign vectors, each of W values, and C classes.
 """
 
 from dataclasses import dataclass
@@ -18,11 +20,11 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from demur.uncertainty.ood.blanks import with_blanks
 from demur.uncertainty.ood.embedding import Activations, Embedding
-from demur.uncertainty.ood.subspace import Subspace, leading_directions
+from demur.uncertainty.ood.pixels import PixelGaussian
 
 _NEIGHBOURS = 5
 _REACH_POWER = 0.25
@@ -33,10 +35,11 @@ _RIDGE = 0.5
 
 
 class Ranks(NamedTuple):
-    """The sizes of the two linear maps. At 0, a map changes nothing."""
+    """S, R, and how many values the Gaussian reads. At 0, each is left out."""
 
     subspace: int
     turned_down: int
+    pixels: int
 
 
 @dataclass(frozen=True)
@@ -60,18 +63,22 @@ class Signals:
     """The neighbour distance, the ridge regression and the Mahalanobis distance."""
 
     vectors: StoredVectors
-    subspace: Subspace
-    directions: Tensor  # [the subspace's coordinates, R]: A
+    basis: Tensor  # [W, S]
+    directions: Tensor  # [S or W, R]: A
     reach: Tensor  # [F]: what a distance to each familiar vector is divided by
     sharpness: Tensor  # []
     coefficients: Tensor  # [F + G, C]
+    gaussian: PixelGaussian
 
     @classmethod
     def fit(cls, vectors: StoredVectors, ranks: Ranks) -> Self:
         """Learn the signals."""
         count = len(vectors.familiar)
-        subspace = Subspace.fit(vectors.joined(), count, ranks.subspace)
-        stored = subspace.unit_coordinates(vectors.joined())
+        units = vectors.joined()
+        basis = units.new_zeros(units.shape[1], 0)
+        if ranks.subspace > 0:
+            _, basis = _leading_directions(units, ranks.subspace)
+        stored = normalize(_coordinates(units, basis))
         rank = ranks.turned_down
         members = one_hot(vectors.classes).float()
         directions = _directions_within_classes(stored[:count], members, rank)
@@ -89,25 +96,26 @@ class Signals:
         targets = members.new_zeros(len(stored), members.shape[1])
         targets[:count] = members
         coefficients = torch.cholesky_solve(targets, torch.linalg.cholesky(kernel))
-        return cls(vectors, subspace, directions, reach, sharpness, coefficients)
+        gaussian = PixelGaussian.fit(units[:count], ranks.pixels)
+        return cls(vectors, basis, directions, reach, sharpness, coefficients, gaussian)
 
     @property
     def ranks(self) -> Ranks:
         """Those that this was fitted with."""
-        return Ranks(self.subspace.rank, self.directions.shape[1])
+        return Ranks(self.basis.shape[1], self.directions.shape[1], self.gaussian.pixels)
 
     def __call__(self, units: Tensor) -> Tensor:
         """Return the three signals, [B, 3], of unit vectors [B, W]. Larger is stranger."""
-        coordinates = self.subspace.coordinates(units)
+        coordinates = _coordinates(units, self.basis)
         distances = _distances(coordinates @ self._projection, self.directions.shape[1])
         neighbours = _to_nearest(distances[:, : len(self.reach)] / self.reach)
         class_values = distances.mul_(-self.sharpness).exp_() @ self.coefficients
-        mahalanobis = self.subspace.log_distance(coordinates)
+        mahalanobis = self.gaussian.log_distance(units)
         return torch.stack([neighbours, -class_values.amax(1), mahalanobis], 1)
 
     @cached_property
     def _projection(self) -> Tensor:
-        stored = self.subspace.unit_coordinates(self.vectors.joined())
+        stored = normalize(_coordinates(self.vectors.joined(), self.basis))
         return _projection(stored, self.directions)
 
 
@@ -132,13 +140,26 @@ class KernelScore:
         return torch.addcmul(self.offsets, signals, self.weights).maximum(self.floors).sum(1)
 
 
+def _coordinates(units: Tensor, basis: Tensor) -> Tensor:
+    """Return vectors in the basis, if there is one. What lies off it then counts as distance."""
+    return units @ basis if basis.shape[1] > 0 else units
+
+
+def _leading_directions(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return a matrix's largest singular values and their right vectors, the same every time."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        _, values, vectors = torch.svd_lowrank(rows, count, niter=1)
+    return values, vectors.contiguous()
+
+
 def _directions_within_classes(units: Tensor, members: Tensor, rank: int) -> Tensor:
     """Return A such that I − AAᵀ shrinks the R widest directions within a class to the R-th."""
     if rank == 0:
         return units.new_zeros(units.shape[1], 0)
     class_means = members.T @ units / members.sum(0).clamp(min=1)[:, None]
     residuals = units - members @ class_means
-    spreads, directions = leading_directions(residuals, rank)
+    spreads, directions = _leading_directions(residuals, rank)
     spreads = spreads + 1e-3  # Or rounding would be magnified where all images are the same.
     return directions * (1 - (spreads[-1] / spreads) ** 2).sqrt()
 
