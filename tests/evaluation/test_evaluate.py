@@ -89,9 +89,11 @@ def test_reports_are_self_contained_and_labels_stay_text(mlp_onnx, mnist, fashio
 
 def test_a_regression_sets_the_exit_status(mlp_bundle, mnist, tmp_path, capsys):
     demur.calibrate_bundle(mlp_bundle, mnist[1000:2000], tmp_path / "lax", gamma=0.2)
+    # These are all unfamiliar, so gamma makes no difference to them.
+    np.savez(tmp_path / "inverted.npz", images=np.array([255 - e.source for e in mnist[:300]]))
 
     def compare(new, old):
-        arguments = [new, "--data", DATA / "mnist.npz", "--foreign", DATA / "fashion.npz"]
+        arguments = [new, "--data", DATA / "mnist.npz", "--foreign", tmp_path / "inverted.npz"]
         status = main(["evaluate", *map(str, arguments), "--against", str(old), "--json"])
         changes = json.loads(capsys.readouterr().out)["changes"]
         return status, [change["verdict"] for change in changes]
