@@ -33,9 +33,9 @@ def test_strays_neither_set_the_threshold_nor_become_familiar(
     assert unfamiliar(bundle, dead_frames(20, seed=1)) == 1
     assert unfamiliar(bundle, strays) >= 0.95
     assert sum(f"  {stray.name}\n" in caplog.text for stray in strays) >= 36
-    # The rate holds on average over new images, and exactly on those that set the threshold.
+    # The rate holds on average over new images, and to within one on those that set it.
     flagged = unfamiliar(bundle, mnist[1000:2000] + strays[20:])
-    assert flagged == pytest.approx(manifest.promised_false_alarms, abs=0.002)
+    assert flagged <= manifest.promised_false_alarms + 1 / 1020
     assert unfamiliar(bundle, mnist[2000:]) <= unfamiliar(mlp_bundle, mnist[2000:]) + 0.005
     assert manifest.promised_false_alarms < 0.06
     assert f"that rate is {manifest.promised_false_alarms:.2%}" in demur.describe(
