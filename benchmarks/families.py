@@ -45,9 +45,10 @@ LARGEST_SIDE = 384
 """A timm network that is published for larger pictures is given small ones."""
 TOLERANCE = 0.02
 """The largest difference of two probabilities that counts as agreement."""
+ROUNDING_LEVELS = 2
 TIME_LIMIT = 300
 """In seconds of processor time, so that a busy computer gives the same results."""
-OUTCOMES = ("agrees", "refused", "wrong", "crashed", "timed out", "not built")
+OUTCOMES = ("agrees", "rounding", "warned", "refused", "wrong", "crashed", "timed out", "not built")
 
 # Ways to give a timm network fewer blocks. One stage keeps two, for those that alternate.
 FEWER_BLOCKS = [
@@ -65,8 +66,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "cvt": {"depth": [1, 2, 3]},
     "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 0.3, "hidden_dim": 1280},
     "hgnet_v2": {"stage_num_blocks": [1, 1, 1, 1], "stage_numb_of_layers": [2, 2, 2, 2]},
-    "imagegpt": {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 514},
-    "perceiver": {"num_self_attends_per_block": 1, "num_latents": 16, "qk_channels": 32},
+    "imagegpt": {"n_embd": 32, "n_layer": 1, "n_head": 2},
+    "perceiver": {"num_self_attends_per_block": 1, "num_latents": 16, "d_latents": 64},
     "timm_wrapper": {"architecture": "test_resnet"},
 }
 OWN_ARCHITECTURE_SETTINGS: dict[str, dict[str, Any]] = {
@@ -82,6 +83,8 @@ OWN_ARCHITECTURE_SETTINGS: dict[str, dict[str, Any]] = {
         "v_channels": 32,
     },
 }
+# Their inputs are colour indices, a prompt, patches, and pictures of any shape.
+WITHOUT_IMAGE_BATCHES = ("imagegpt", "shieldgemma2", "siglip2", "textnet")
 # What the published checkpoints use, where the library's list gives none or one of another size.
 SQUARE = {"height": 224, "width": 224}
 PROCESSORS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -100,7 +103,9 @@ class Saved(NamedTuple):
 
     reference: str
     variant: str
-    probabilities: Tensor
+    classify: Callable[[Tensor], Tensor] | None = None
+    """From the network's inputs to its logits. None if the pictures make no batch of images."""
+    inputs: Tensor | None = None
 
 
 class TooLargeError(Exception):
@@ -128,8 +133,8 @@ def write_pictures(folder: Path) -> list[Path]:
 
 
 @torch.no_grad()
-def enliven(network: nn.Module, run: Callable[[], Tensor]) -> Tensor:
-    """Make every layer matter and every picture get its own answer, and return those answers.
+def enliven(network: nn.Module, run: Callable[[], Tensor]) -> None:
+    """Make every layer matter and every picture get its own answer.
 
     As it is built, a network has branches that are multiplied by zero, and gives all pictures
     nearly the same probabilities, so that almost any mistake would pass.
@@ -166,10 +171,9 @@ def enliven(network: nn.Module, run: Callable[[], Tensor]) -> Tensor:
         elif isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == CLASSES:
             hooks.append(layer.register_forward_hook(standardise))
     network.eval()
-    logits = run()
+    run()
     for hook in hooks:
         hook.remove()
-    return logits.softmax(1)
 
 
 def parameter_count(name: str, most: float, **settings: Any) -> float:
@@ -219,9 +223,9 @@ def save_timm(family: str, folder: Path, pictures: list[Image.Image]) -> Saved:
     )
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     batch = torch.stack([transform(picture) for picture in pictures])
-    probabilities = enliven(network, lambda: network(batch))
+    enliven(network, lambda: network(batch))
     timm.models._hub.save_for_hf(network, folder, model_args=settings, safe_serialization=True)
-    return Saved(f"timm:{folder}", name, probabilities)
+    return Saved(f"timm:{folder}", name, network, batch)
 
 
 def small_config(architecture: str) -> Any:
@@ -258,22 +262,54 @@ def save_transformers(architecture: str, folder: Path, pictures: list[Image.Imag
         config.pretrained_cfg = timm.get_pretrained_cfg(config.architecture).to_dict()
     network = getattr(transformers, architecture)(config)
     processor = default_processor(config)
-    batch = processor(pictures, return_tensors="pt")
-    if config.model_type == "perceiver":
-        batch = {"inputs": batch["pixel_values"]}
-    probabilities = enliven(network, lambda: network(**batch)[0])
+    saved = Saved(f"hf:{folder}", architecture)
+
+    def classify(batch: Tensor) -> Tensor:
+        return network(batch)[0]
+
+    if config.model_type not in WITHOUT_IMAGE_BATCHES:
+        batch = processor(pictures, return_tensors="pt")["pixel_values"]
+        enliven(network, lambda: classify(batch))
+        saved = saved._replace(classify=classify, inputs=batch)
     network.save_pretrained(folder)
     processor.save_pretrained(folder)
-    return Saved(f"hf:{folder}", architecture, probabilities)
+    return saved
 
 
-def demurs_probabilities(reference: str, files: list[Path]) -> Tensor:
+def demurs_answers(reference: str, files: list[Path]) -> tuple[Tensor, Tensor, float]:
+    """Return demur's probabilities, what it feeds the network, and one grey level in that."""
     examples = [Example(file.name, file) for file in files]
     network = split_network(open_model(reference), examples, {})
     backbone = network.backbone
     pixels = np.array([backbone.preprocessing.pixels(file) for file in files])
     features = Backbone(backbone.graph, backbone.layout).run(pixels).features
-    return linear(features, torch.from_numpy(network.weights[0])).softmax(1)
+    probabilities = linear(features, torch.from_numpy(network.weights[0])).softmax(1)
+
+    if backbone.preprocessing.colour == "bgr":
+        pixels = pixels[..., ::-1]
+    gain, offset = backbone.preprocessing.affine
+    inputs = torch.from_numpy(pixels * gain + offset).float().permute(0, 3, 1, 2)
+    return probabilities, inputs, float(gain.max())
+
+
+@torch.no_grad()
+def compare(saved: Saved, found: Tensor, inputs: Tensor, grey_level: float) -> dict[str, Any]:
+    if saved.classify is None:
+        return {"outcome": "wrong", "detail": "It does not take plain images, yet was accepted."}
+    expected = saved.classify(saved.inputs).softmax(1)
+    if not (expected - expected.mean(0)).abs().max() > 5 * TOLERANCE:
+        return {"outcome": "not built", "detail": "Its answers are too alike to show a mistake."}
+    gap = float((found - expected).abs().max())
+    detail = f"differs by {gap:.2g}"
+    if gap <= TOLERANCE:
+        return {"outcome": "agrees", "detail": detail, "gap": gap}
+
+    # Tell a network that is swayed by how a resize rounds from one that demur gets wrong.
+    own_gap = float((found - saved.classify(inputs).softmax(1)).abs().max())
+    levels = float((inputs - saved.inputs).abs().max()) / grey_level
+    is_rounding = own_gap <= TOLERANCE / 10 and round(levels) <= ROUNDING_LEVELS
+    detail += f", and by {own_gap:.2g} on demur's pixels, which differ by up to {levels:.0f} levels"
+    return {"outcome": "rounding" if is_rounding else "wrong", "detail": detail, "gap": gap}
 
 
 def try_family(family: str, folder: Path) -> dict[str, Any]:
@@ -286,19 +322,17 @@ def try_family(family: str, folder: Path) -> dict[str, Any]:
         saved = save(name, folder / "model", [Image.open(file) for file in files])
     except Exception as error:
         return {"outcome": "not built", "detail": repr(error), "trace": traceback.format_exc()}
-    expected = saved.probabilities
-    if not (expected - expected.mean(0)).abs().max() > 5 * TOLERANCE:
-        return {"outcome": "not built", "detail": "Its answers are too alike to show a mistake."}
 
     result: dict[str, Any] = {"variant": saved.variant}
     try:
-        found = demurs_probabilities(saved.reference, files)
+        answers = demurs_answers(saved.reference, files)
     except Exception as error:
         outcome = "refused" if isinstance(error, DemurError) else "crashed"
         return result | {"outcome": outcome, "detail": str(error), "trace": traceback.format_exc()}
-    gap = float((found - expected).abs().max())
-    outcome = "agrees" if gap <= TOLERANCE else "wrong"
-    return result | {"outcome": outcome, "detail": f"differs by {gap:.2g}", "gap": gap}
+    result |= compare(saved, *answers)
+    if result["outcome"] == "wrong" and not open_model(saved.reference).geometry_exact:
+        result["outcome"] = "warned"  # Export says that it resizes a little differently.
+    return result
 
 
 def result_file(family: str) -> Path:

@@ -170,7 +170,7 @@ CROPPED = {"size": {"shortest_edge": 56}, "crop_size": SQUARE}
         ("ConvNext", {"size": {"shortest_edge": 384}}),
     ],
 )
-def test_hugging_face_processors(family, settings, tmp_path):
+def test_hugging_face_processors(family, settings, tmp_path, caplog):
     saved_vit(tmp_path)
     processor = getattr(pytest.importorskip("transformers"), f"{family}ImageProcessor")(**settings)
     processor.save_pretrained(tmp_path)
@@ -180,6 +180,7 @@ def test_hugging_face_processors(family, settings, tmp_path):
         # Donut resizes twice, and rounds sizes down.
         levels=4 if family == "Donut" else 1,
     )
+    assert ("half a pixel" in caplog.text) == (family == "Donut")
 
 
 def test_a_geometry_that_cannot_be_reproduced_is_refused_unless_it_is_replaced(tmp_path):

@@ -77,7 +77,7 @@ def for_new_head(source: Source, options: dict[str, Any]) -> Source:
     if asks_for_crop or "resize" in options:
         return source
     kept = {name: value for name, value in source.preprocessing.items() if name not in _GEOMETRY}
-    return replace(source, preprocessing=kept, geometry_known=True)
+    return replace(source, preprocessing=kept, geometry_known=True, geometry_exact=True)
 
 
 def check_understood(source: Source, options: dict[str, Any]) -> None:
@@ -94,6 +94,11 @@ def check_understood(source: Source, options: dict[str, Any]) -> None:
             f"reproduce. Choose the nearest way with {option('fit')} stretch, crop or pad (and "
             f"{option('size')} or {option('resize')} if need be), and check the accuracy that the "
             "export reports."
+        )
+    if not source.geometry_exact and options.keys().isdisjoint({"fit", "resize"}):
+        log.warning(
+            "The network's own image processor rounds sizes otherwise than demur, which moves a "
+            "picture by up to half a pixel. Probabilities may differ a little from its library's."
         )
 
 

@@ -28,6 +28,8 @@ class Source:
     """False if `preprocessing` does not give the values that the author's own transform gives."""
     geometry_known: bool = True
     """False if `preprocessing` does not resize and crop as the author's own transform does."""
+    geometry_exact: bool = True
+    """False if it does so only to within half a pixel."""
     problem_type: str | None = None
     """What the network was trained for, in the words of transformers."""
     output: Output | None = None

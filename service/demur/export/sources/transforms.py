@@ -17,15 +17,18 @@ Transform = Callable[[Image.Image], Any]
 """A function from a picture to the network's input, shaped [channels, height, width]."""
 
 _GRADIENT_SIZES = ((301, 200), (180, 320), (256, 256), (500, 170))
+_ODD_SIZES = ((333, 257), (281, 350), (199, 311), (421, 211))
 _PLAIN_COLOURS = ((200, 90, 30), (20, 140, 250))
 _PLAIN_SIZE = (64, 64)
 _ROUNDING_TOLERANCE = 0.6  # In grey levels.
+_LARGEST_ROUNDING = 4
 
 
 class ReferenceTransform:
     """What the author's transform makes of a few pictures, to measure preprocessings against."""
 
     def __init__(self, transform: Transform) -> None:
+        self._transform = transform
         self._gradients = [_gradient(width, height) for width, height in _GRADIENT_SIZES]
         self._gradient_inputs = [np.asarray(transform(picture)) for picture in self._gradients]
         self._plain = [Image.new("RGB", _PLAIN_SIZE, colour) for colour in _PLAIN_COLOURS]
@@ -44,6 +47,19 @@ class ReferenceTransform:
         # Libraries round sizes differently, which moves a picture by up to half a pixel.
         half_a_pixel = 128 / min(preprocessing.height, preprocessing.width)
         return self.difference(preprocessing) <= _ROUNDING_TOLERANCE + half_a_pixel
+
+    def has_same_pixels(self, preprocessing: Preprocessing) -> bool:
+        """Return whether no picture is moved even slightly, and no edge of its padding either."""
+        gain, _ = preprocessing.affine
+        for width, height in _GRADIENT_SIZES + _ODD_SIZES:
+            picture = _gradient(width, height)
+            expected = np.asarray(self._transform(picture))
+            found = _network_input(preprocessing, picture)
+            if _mean_difference(found, expected, preprocessing) > _ROUNDING_TOLERANCE:
+                return False
+            if np.abs(found - expected).max() > _LARGEST_ROUNDING * gain.max():
+                return False
+        return True
 
     def has_same_scaling(self, preprocessing: Preprocessing) -> bool:
         """Return whether a preprocessing scales and orders the channels as the transform does."""
@@ -68,6 +84,7 @@ def checked_against(transform: Transform, source: Source) -> Source:
         source,
         scaling_known=reference.has_same_scaling(preprocessing),
         geometry_known=reference.has_same_geometry(preprocessing),
+        geometry_exact=reference.has_same_pixels(preprocessing),
     )
 
 
