@@ -94,13 +94,19 @@ def _export(
     network: nn.Module | torch.export.ExportedProgram,
     example: tuple[Tensor, ...],
     dynamic_shapes: tuple[Any, ...] | None = None,
+    optimise: bool = True,
 ) -> onnx.ModelProto:
     # The exporter remarks on torch's own internals, which no user can act on.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                network, example, dynamo=True, verbose=False, dynamic_shapes=dynamic_shapes
+                network,
+                example,
+                dynamo=True,
+                verbose=False,
+                dynamic_shapes=dynamic_shapes,
+                optimize=optimise,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = error.__cause__ or error
@@ -114,6 +120,16 @@ def _export(
     weights = [value.const_value for value in program.model.graph.initializers.values()]
     check_size(sum(tensor.nbytes for tensor in weights if tensor is not None))
     model: onnx.ModelProto = program.model_proto
+    if optimise and _reads_undefined_tensors(model):
+        # The exporter's optimiser loses the bounds where one tensor is clamped several times.
+        return _export(network, example, dynamic_shapes, optimise=False)
     for node in model.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of this computer in them.
     return model
+
+
+def _reads_undefined_tensors(model: onnx.ModelProto) -> bool:
+    graph = model.graph
+    defined = {name for node in graph.node for name in node.output}
+    defined.update(tensor.name for tensor in (*graph.input, *graph.initializer))
+    return any(name and name not in defined for node in graph.node for name in node.input)
