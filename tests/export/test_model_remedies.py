@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from demur.datasets.example import Example
+from demur.datasets.class_names import read_names
 from demur.errors import ModelError
 from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.regression import regression_network
@@ -68,7 +69,7 @@ def export(model, weights=None, new_head=False, task=None, labels=None, layers=1
     check_accuracy = options.pop("expect_accuracy", None) is None
     network = split_network(source, examples, options, layers)
     if labels:
-        trained_classes(network, Sets(examples, None), labels, check_accuracy)
+        trained_classes(network, Sets(examples, None), read_names(labels), check_accuracy)
     return network.backbone
 
 

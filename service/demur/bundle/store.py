@@ -195,7 +195,7 @@ def _validate(fields: Fields) -> Manifest:
 
 def _deciding_files(bundle: AnyBundle) -> Files:
     head = io.BytesIO()
-    np.savez(head, allow_pickle=False, **bundle.state.arrays())
+    np.savez_compressed(head, allow_pickle=False, **bundle.state.arrays())
     files = {GRAPH: bundle.graph, HEAD: head.getvalue()}
     if bundle.first_stage_graph is not None:
         files[FIRST_STAGE] = bundle.first_stage_graph

@@ -55,13 +55,20 @@ def test_foreign_examples_teach_the_flag_in_recalibration_and_are_kept(
 
 
 def test_foreign_examples_teach_a_cross_fitted_flag_at_export_or_in_recalibration_alike(
-    assert_taught, cross_fitted_bundle, mlp_onnx, mnist, fashion, tmp_path
+    cross_fitted_bundle, mlp_onnx, mnist, tmp_path
 ):
     own = mnist[1000:1400]
-    later = demur.calibrate_bundle(cross_fitted_bundle, own, tmp_path / "a", foreign=fashion[:100])
+    # Few clothes get past this flag untaught, but many mirrored digits do.
+    lopsided = [example for example in mnist[:1000] if example.label in "347"]
+    mirrored = [replace(example, source=example.source[:, ::-1].copy()) for example in lopsided]
+    shown, others = mirrored[:100], mirrored[100:]
+    later = demur.calibrate_bundle(cross_fitted_bundle, own, tmp_path / "a", foreign=shown)
     assert later.manifest.calibration.kind == "cross-fitted"
-    assert_taught(tmp_path / "a", cross_fitted_bundle)
-    both = own + labelled(fashion[:100], "(foreign)")
+    missed, untaught = (1 - unfamiliar(b, others) for b in (tmp_path / "a", cross_fitted_bundle))
+    assert missed <= untaught / 2
+    assert later.manifest.flag.foreign.share == pytest.approx(1 - missed, abs=0.1)
+    assert unfamiliar(tmp_path / "a", mnist[2000:]) <= 0.025
+    both = own + labelled(shown, "(foreign)")
     at_once = demur.export_bundle(mlp_onnx, both, tmp_path / "b", new_head=True)
     assert at_once.manifest.version == later.manifest.version
 

@@ -181,7 +181,7 @@ def test_classes_that_cannot_be_matched_are_explained(mlp_onnx, mnist, tmp_path)
         ("missing.onnx", "does not exist"),
         ("junk.onnx", "not a readable ONNX file"),
         ("junk.pt2", "torch.export.save"),
-        ("junk.pth", "module:callable --weights"),
+        ("junk.pth", "module:callable, with weights="),
         ("nowhere:network", "No module named 'nowhere'"),
     ],
 )

@@ -19,6 +19,7 @@ from demur.uncertainty.ood.kernel import KernelScore, Ranks, Signals, StoredVect
 _MAX_VECTORS = 2048
 _MAX_VALUES = 3 * 2**20
 _FEWEST_VECTORS = 1280
+_TINY_LEVELS = 256
 _FOREIGN_SHARE = 0.4
 """Of the stored vectors, the most that real foreign images and stand-ins take between them."""
 _COPIES_SHARE = 0.2
@@ -33,7 +34,7 @@ _TURNED_DOWN = 32
 # from its median in steps to its 90th percentile, which a few strays cannot move. The last has a
 # heavy tail, so it counts only far out.
 _WEIGHTS = (0.6, 1.0, 4.0)
-_ZERO_AT = (0.0, 0.0, 2.25)
+_ZERO_AT = (0.0, 0.0, 2.5)
 _FLOORS = (-math.inf, -math.inf, 0.0)
 _ROWS_AT_ONCE = 2048
 
@@ -94,12 +95,12 @@ def fit_kernel_score(
     originals = units[: room - len(copies)]
     rows = torch.cat([torch.arange(len(originals)), torch.arange(len(copies))])
     vectors = StoredVectors(
-        familiar=torch.cat([originals, copies]).half(),
+        familiar=_compact(torch.cat([originals, copies]), tiny),
         classes=classes[rows],
         folds=folds[rows],
         is_copy=(torch.arange(len(rows)) >= len(originals)).long(),
         foreign=real,
-        stand_ins=generated,
+        stand_ins=_compact(generated, tiny),
     )
 
     ranks = _ranks(vectors, embedding, tiny)
@@ -128,6 +129,13 @@ def add_foreign(score: KernelScore, foreign: Activations) -> FittedScore:
 
 def _room(width: int) -> int:
     return min(_MAX_VECTORS, max(_FEWEST_VECTORS, _MAX_VALUES // width))
+
+
+def _compact(units: Tensor, tiny: bool) -> Tensor:
+    """Beside a small network the vectors would be most of the bundle, and few levels compress."""
+    if tiny:
+        units = (units * _TINY_LEVELS).round() / _TINY_LEVELS
+    return units.half()
 
 
 def _ranks(vectors: StoredVectors, embedding: Embedding, tiny: bool) -> Ranks:

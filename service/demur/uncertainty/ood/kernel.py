@@ -78,6 +78,7 @@ class Signals:
         basis = units.new_zeros(units.shape[1], 0)
         if ranks.subspace > 0:
             _, basis = _leading_directions(units, ranks.subspace)
+            basis = basis.half().float()  # It is then stored in half of the space.
         stored = normalize(_coordinates(units, basis))
         rank = ranks.turned_down
         members = one_hot(vectors.classes).float()

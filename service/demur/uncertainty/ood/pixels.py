@@ -31,6 +31,7 @@ class PixelGaussian:
         covariance = (cells - mean).T @ (cells - mean) / len(cells)
         covariance.diagonal().add_(_VARIANCE_FLOOR * covariance.diagonal().mean() + 1e-6)
         whitening = torch.linalg.inv(torch.linalg.cholesky(covariance)).T.contiguous()
+        whitening = whitening.half().float()  # It is then stored in half of the space.
         return cls(whitening, mean @ whitening)
 
     @property

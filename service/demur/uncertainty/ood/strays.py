@@ -30,6 +30,8 @@ _CERTAIN = (2.0, 0.2)
 _LIKELY = (1.5, 0.6)
 """Each is a least score, and a false discovery rate."""
 _FURTHEST_FENCE = 4.0
+_MAX_STRAY_SHARE = 0.05
+"""More odd images than this are a rarer kind of the set's own, such as a bridge on a road."""
 _FAR_OUT = 12.0
 """For the served score, whose tail is much heavier."""
 _DEAD_CONTRAST = 0.2
@@ -58,9 +60,7 @@ def outlying(thumbnails: Tensor, taps: Sequence[Tensor], classes: Tensor, sizes:
     scores = _stray_scores(thumbnails, taps, classes)
     ordered, rows = scores.sort(descending=True)
     stray = torch.zeros_like(classes, dtype=torch.bool)
-    # A clump of alike strays is one row here, and yet is as much evidence as so many apart.
-    weights = (sizes / sizes.float().mean()).clamp(min=1)
-    stray[rows[: _count_of_strays(ordered, weights[rows])]] = True
+    stray[rows[: _count_of_strays(ordered, sizes[rows])]] = True
     return stray
 
 
@@ -129,10 +129,12 @@ def _in_tail_units(scores: Tensor) -> Tensor:
     return (scores - median) / (scores.quantile(0.9) - median).clamp(min=1e-3)
 
 
-def _count_of_strays(ordered: Tensor, weights: Tensor) -> int:
+def _count_of_strays(ordered: Tensor, sizes: Tensor) -> int:
     """Return how many of the highest scores, which come first, are too many to be ordinary."""
     counts = torch.arange(1, len(ordered) + 1, device=ordered.device)
     expected = 0.1 * len(ordered) * (-_TAIL_DECAY * (ordered - 1)).exp()
+    # A clump of alike strays is one row here, and yet is as much evidence as so many apart.
+    weights = (sizes / sizes.float().mean()).clamp(min=1)
     # Half an image more is allowed for, or a clean set's oddest would often be taken for a stray.
     false_share = (expected + 0.5) / weights.cumsum(0)
 
@@ -141,5 +143,8 @@ def _count_of_strays(ordered: Tensor, weights: Tensor) -> int:
         return int(passing.max()) if len(passing) > 0 else 0
 
     certain = max(discoveries(*_CERTAIN), int((ordered >= _FURTHEST_FENCE).sum()))
+    most = int((sizes.cumsum(0) <= max(1, _MAX_STRAY_SHARE * sizes.sum().item())).sum())
+    if certain > most:
+        return 0
     # Where some strays are plain to see, about as many more lie among the oddest ordinary images.
-    return max(certain, min(2 * certain, discoveries(*_LIKELY)))
+    return max(certain, min(2 * certain, discoveries(*_LIKELY), most))
