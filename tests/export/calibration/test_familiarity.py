@@ -65,7 +65,7 @@ def test_foreign_examples_teach_a_cross_fitted_flag_at_export_or_in_recalibratio
     later = demur.calibrate_bundle(cross_fitted_bundle, own, tmp_path / "a", foreign=shown)
     assert later.manifest.calibration.kind == "cross-fitted"
     missed, untaught = (1 - unfamiliar(b, others) for b in (tmp_path / "a", cross_fitted_bundle))
-    assert missed <= untaught / 2
+    assert missed < untaught - 0.1
     assert later.manifest.flag.foreign.share == pytest.approx(1 - missed, abs=0.1)
     assert unfamiliar(tmp_path / "a", mnist[2000:]) <= 0.025
     both = own + labelled(shown, "(foreign)")
