@@ -148,7 +148,8 @@ def enliven(network: nn.Module, run: Callable[[], Tensor]) -> None:
         elif isinstance(layer, nn.BatchNorm2d | nn.GroupNorm) and layer.affine:
             # Centred on each ReLU's bend, a deep network is chaotic: one grey level sways it.
             layer.weight.uniform_(0.5, 1)
-            layer.bias.uniform_(0.5, 1.5)
+            if layer.bias is not None:
+                layer.bias.uniform_(0.5, 1.5)
 
     def learn_statistics(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         by_channel = inputs[0].transpose(0, 1).flatten(1)

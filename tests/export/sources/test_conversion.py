@@ -31,3 +31,15 @@ def test_a_tensor_that_is_clamped_several_times():
     images = np.random.default_rng(0).random((3, 1, 2, 2), np.float32)
     (found,) = Session(model.SerializeToString()).run(images).values()
     assert found == pytest.approx(module(torch.from_numpy(images)).numpy(), abs=1e-5)
+
+
+def test_attention_over_windows_which_has_five_axes():
+    attention = pytest.importorskip("timm.models.hiera").MaskUnitAttention(
+        dim=4, dim_out=4, heads=2, window_size=2, use_mask_unit_attn=True
+    )
+    model, _ = convert_module(nn.Sequential(nn.Flatten(1, 2), attention), (4, 4), [1], frames=1)
+    images = np.random.default_rng(0).random((3, 1, 4, 4), np.float32)
+    (found,) = Session(model.SerializeToString()).run(images).values()
+    assert found == pytest.approx(
+        attention(torch.from_numpy(images[:, 0])).detach().numpy(), abs=1e-5
+    )

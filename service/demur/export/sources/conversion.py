@@ -64,8 +64,7 @@ def convert_module(
         except Exception as error:  # The user's code may raise anything.
             errors.append(error)
             continue
-        free_batch_size = ({0: torch.export.Dim.AUTO},)
-        return _export(candidate, (example,), free_batch_size), candidate
+        return _export_module(candidate, example), candidate
     raise ModelError(
         f"The network does not run on images shaped {shapes[0]} ({errors[0]}). "
         f"Give the size that it was trained at with {option('size')}."
@@ -88,6 +87,20 @@ def _input_shapes(
         shapes.append((stacked, height, width))
         shapes.append((stacked * height * width,))
     return shapes
+
+
+def _export_module(module: nn.Module, example: Tensor) -> onnx.ModelProto:
+    free_batch_size = ({0: torch.export.Dim.AUTO},)
+    try:
+        return _export(module, (example,), free_batch_size)
+    except ModelError as error:
+        fused: list[Any] = [layer for layer in module.modules() if hasattr(layer, "fused_attn")]
+        if not fused or "scaled_dot_product_attention" not in str(error):
+            raise
+    # The exporter translates fused attention only for four axes. timm's layers have a plain form.
+    for layer in fused:
+        layer.fused_attn = False
+    return _export(module, (example,), free_batch_size)
 
 
 def _export(
@@ -131,5 +144,6 @@ def _export(
 def _reads_undefined_tensors(model: onnx.ModelProto) -> bool:
     graph = model.graph
     defined = {name for node in graph.node for name in node.output}
-    defined.update(tensor.name for tensor in (*graph.input, *graph.initializer))
+    defined.update(source.name for source in graph.input)
+    defined.update(weights.name for weights in graph.initializer)
     return any(name and name not in defined for node in graph.node for name in node.input)
