@@ -14,8 +14,8 @@ import pytest
 import torch
 from torch import nn
 
-from demur.datasets.example import Example
 from demur.datasets.class_names import read_names
+from demur.datasets.example import Example
 from demur.errors import ModelError
 from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.regression import regression_network

@@ -12,6 +12,20 @@ def count_groups(examples: Sequence[Example]) -> int:
     return len({example.group or example for example in examples})
 
 
+def in_lone_classes(examples: Sequence[Example]) -> list[Example]:
+    """Return the images of each class that has only one group, unless most groups are such.
+
+    Leaving such a group out leaves its whole class out, which says nothing of a new image.
+    """
+    by_label: dict[str | None, list[Example]] = defaultdict(list)
+    for example in examples:
+        by_label[example.label].append(example)
+    lone = [members for members in by_label.values() if count_groups(members) == 1]
+    if len(lone) > count_groups(examples) / 2:
+        return []
+    return [example for members in lone for example in members]
+
+
 def split_off(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
     """Return about `share` of the groups of each class, and the rest."""
     chosen: list[Example] = []

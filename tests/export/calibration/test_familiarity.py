@@ -143,3 +143,26 @@ def test_nothing_but_strays_cannot_set_the_threshold(mlp_bundle, tmp_path):
     assert len(np.unique([blank.source for blank in blanks], axis=0)) == 60
     with pytest.raises(DataError, match="is blank or a stray: give ordinary images"):
         demur.calibrate_bundle(mlp_bundle, blanks, tmp_path)
+
+
+def test_an_image_cannot_be_both_familiar_and_foreign(mlp_bundle, mnist, tmp_path):
+    with pytest.raises(DataError, match="5 of the foreign images are among the familiar"):
+        demur.calibrate_bundle(mlp_bundle, mnist[1000:1200], tmp_path, foreign=mnist[1000:1005])
+
+
+def test_a_cross_fitted_head_is_not_fitted_again_on_a_part(cross_fitted_bundle, mnist, tmp_path):
+    with pytest.raises(DataError, match="Give all of those with their labels"):
+        demur.calibrate_bundle(cross_fitted_bundle, mnist[1000:1300], tmp_path)
+
+
+def test_groups_and_lone_classes_survive_cross_fitting(mlp_onnx, mnist, tmp_path, caplog):
+    own = [example for example in mnist[1000:1500] if example.label in "017"]
+    black = [replace(own[0], source=0 * own[0].source, label="empty") for _ in range(20)]
+    grouped = [replace(e, group=f"writer {row // 4}") for row, e in enumerate(own)]
+    manifest = demur.export_bundle(mlp_onnx, grouped + black, tmp_path, new_head=True).manifest
+    assert "'empty' have only one independent image" in caplog.text
+    assert manifest.calibration.accuracy > 0.9
+    assert manifest.expected_flags["ambiguous"] < 0.3
+    assert demur.load(tmp_path).predict(black[0].source)["decision"] == "empty"
+    with pytest.raises(DataError, match="Give their groups again"):
+        demur.calibrate_bundle(tmp_path, own + black, tmp_path)

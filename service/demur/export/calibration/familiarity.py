@@ -109,7 +109,9 @@ def recalibrate_flag(
         log.warning(
             "%.0f%% of these images were unfamiliar; now their kind will pass.", 100 * unfamiliar
         )
-    fitted = refit_flag(detector.score, old.manifest.strays.fitting, foreign, extractor)
+    strays = old.manifest.strays.fitting
+    ordinary = unseen.without(supply.strays)
+    fitted = refit_flag(detector.score, strays, ordinary, foreign, extractor)
     return calibrate_flag(fitted, unseen, requested_rate, supply)
 
 

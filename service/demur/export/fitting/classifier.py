@@ -1,5 +1,6 @@
 """Fit a classifier, and tune its probabilities, so that only its thresholds are left to set."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -11,9 +12,9 @@ from torch import Tensor
 from demur.bundle.classification import CovarianceFitting
 from demur.bundle.contents import ClassifierBundle
 from demur.datasets.classes import Classes
-from demur.datasets.labels import UNLABELLED
+from demur.datasets.labels import UNLABELLED, quote_some
 from demur.datasets.ledger import DataLedger, Role
-from demur.datasets.splits import deal_folds
+from demur.datasets.splits import deal_folds, in_lone_classes
 from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.fitting.head import check_learnable, fit_head
 from demur.export.fitting.posterior import fit_posterior
@@ -28,6 +29,8 @@ from demur.uncertainty.laplace.curvature import Curvature
 from demur.uncertainty.laplace.posterior import Posterior
 
 FOLDS = 5
+
+log = logging.getLogger("demur")
 
 
 class UnfittedClassifier(NamedTuple):
@@ -109,11 +112,18 @@ def cross_fit(
     """Fit a new head on every image, and answer for each image by a head that never saw it."""
     chunks = list(images.chunks(extractor))
     check_learnable(chunks, network.classes)
+    lone = in_lone_classes(images.screened.examples)
+    if lone:
+        log.warning(
+            "The classes %s have only one independent image each. They are learnt, but no stated "
+            "figure covers them.",
+            quote_some({str(example.label) for example in lone}),
+        )
     trials = []
     for fold in deal_folds(images.screened.examples, FOLDS):
         others = [chunk.without(fold) for chunk in chunks]
         posterior = _fit_new_head(network, others, device).posterior
-        trials.append(Trial(posterior, images.screened.select(fold)))
+        trials.append(Trial(posterior, images.screened.select(fold).without(lone)))
 
     ordinary = [Trial(posterior, fold.without(images.strays)) for posterior, fold in trials]
     return TunedClassifier(

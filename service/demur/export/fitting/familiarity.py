@@ -11,12 +11,16 @@ from torch import Tensor
 
 from demur.datasets.example import Example
 from demur.datasets.ledger import Digests, group_digests, one_per_group
+from demur.datasets.splits import in_lone_classes
+from demur.errors import DataError
 from demur.export.fitting.splits import FittingImages
 from demur.images.sources import Pixels
 from demur.images.stand_ins import self_test_images, stand_ins
 from demur.runtime.backbone import BackboneOutput
 from demur.runtime.devices import CPU, to_device
 from demur.runtime.features import FeatureExtractor, FeatureSet
+from demur.runtime.screening import group_near_duplicates
+from demur.system.spelling import option
 from demur.uncertainty.decision import Floats, Mask
 from demur.uncertainty.ood.detector import OODScore
 from demur.uncertainty.ood.fitting import FamiliarImages, add_foreign, fit_kernel_score
@@ -104,13 +108,14 @@ def fit_flag(
     generated = _extract_generated(stand_ins(templates, tiny), extractor, "Stand-ins")
 
     kept = earlier if isinstance(earlier, KernelScore) else None
-    real = _extract_foreign(foreign, extractor)
+    real = _extract_foreign(foreign, sample, extractor)
     fitted = fit_kernel_score(familiar, generated, real, kept, tiny, score_all=images.unseen)
 
     leave_out = OODScores.none()
     if images.unseen:
         own = OODScores(sample.examples, sample.digests, fitted.familiar.double().numpy())
         strays = images.screened.rows(images.screened.among(images.strays))
+        own = own.rows(~sample.among(in_lone_classes(images.screened.examples)))
         leave_out = own.followed_by(score_images(fitted.score, strays))
     return FittedFlag(
         score=fitted.score,
@@ -125,6 +130,7 @@ def fit_flag(
 def refit_flag(
     score: OODScore,
     strays: int,
+    familiar: FeatureSet,
     foreign: list[Example],
     extractor: FeatureExtractor,
 ) -> FittedFlag:
@@ -133,11 +139,12 @@ def refit_flag(
     Args:
         score: The bundle's.
         strays: How many were kept out of it.
+        familiar: The images that will calibrate it. They are not fitted.
         foreign: The new examples.
         extractor: The backbone.
     """
     foreign_scores = np.empty(0)
-    real = _extract_foreign(foreign, extractor)
+    real = _extract_foreign(foreign, familiar, extractor)
     if real is not None and isinstance(score, KernelScore):
         fitted = add_foreign(score, real)
         score = fitted.score
@@ -190,12 +197,22 @@ def _extract_generated(
     return extractor.extract_pixels(images, title).output
 
 
-def _extract_foreign(examples: list[Example], extractor: FeatureExtractor) -> BackboneOutput | None:
+def _extract_foreign(
+    examples: list[Example], familiar: FeatureSet, extractor: FeatureExtractor
+) -> BackboneOutput | None:
+    """Return one of each group, since near-duplicates would vouch for each other in the test."""
     if not examples:
         return None
     step = max(1, len(examples) // _MAX_FOREIGN_IMAGES)
     images = extractor.extract(examples[::step], "Foreign images")
-    return one_per_group(images).shuffled().output
+    both = images.rows(np.isin(images.digests, familiar.digests)).examples
+    if both:
+        raise DataError(
+            f"{len(both):,} of the foreign images are among the familiar ones too, such as "
+            f"{both[0].name}: keep each in one set, or leave it out with {option('exclude')}."
+        )
+    grouped = group_near_duplicates(images, extractor.preprocessing)
+    return one_per_group(grouped).shuffled().output
 
 
 def _self_test(score: OODScore, extractor: FeatureExtractor) -> Floats:

@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 _DEEP_TAPS = 3
 
@@ -61,7 +61,8 @@ class Embedding:
         values = values[:, -width:]
         squared_lengths = values.square() @ self._membership
         scales = (self.shares / (squared_lengths + 1e-24)).sqrt()
-        return values * (scales @ self._membership.T)
+        # A tap that is all zeros, as a black frame's thumbnail is, leaves its share to the others.
+        return normalize(values * (scales @ self._membership.T))
 
     @cached_property
     def _membership(self) -> Tensor:

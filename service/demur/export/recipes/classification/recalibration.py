@@ -15,6 +15,7 @@ from demur.datasets.labels import UNLABELLED
 from demur.datasets.layouts import find_validation_set
 from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.sets import open_set
+from demur.datasets.splits import count_groups
 from demur.errors import DataError
 from demur.evaluation.scoring import Scored, score
 from demur.export.backbone.feature_graph import FeatureGraph
@@ -33,7 +34,12 @@ from demur.export.fitting.classifier import (
 from demur.export.fitting.dropout import FittedDropout
 from demur.export.fitting.posterior import fit_posterior
 from demur.export.fitting.sets import Sets, Supply, familiar_rows
-from demur.export.fitting.splits import draw_tuning, read_for_calibration, unseen_by
+from demur.export.fitting.splits import (
+    FEWEST_CALIBRATION_IMAGES,
+    draw_tuning,
+    read_for_calibration,
+    unseen_by,
+)
 from demur.export.fitting.tuning import Tempered
 from demur.export.recipes.classification.cascading import compare
 from demur.export.recipes.classification.steps import Learnt, learn, read_splits, write
@@ -44,7 +50,9 @@ from demur.tasks.classification.head import LaplaceHead
 from demur.uncertainty.decision import Thresholds
 from demur.uncertainty.laplace.curvature import Curvature
 
-_MOST_OF_ITS_IMAGES = 0.5
+_REGROUPING_ALLOWED = 1.1
+"""The search for near-duplicates may find a few groups more in another set."""
+_GROUPS_LEFT_OUT = 5
 
 log = logging.getLogger("demur")
 
@@ -104,7 +112,8 @@ def _recalibrate(
 ) -> CalibratedClassifier:
     check_named_classes(guarantees, fitted.classes)
     images, supply = read_for_calibration(sets.data, fitted.classes, extractor)
-    if _are_its_own_folds(old, images):
+    _check_groups_kept(old, images)
+    if _are_its_own_folds(old, images, supply):
         log.info("The head was fitted on all of these images, so it is fitted on them again.")
         (tuned, flag, splits), first_stage = _learn_again(old, extractor, sets, guarantees, device)
         supply = splits.supply
@@ -124,16 +133,44 @@ def _recalibrate(
     return CalibratedClassifier(replace(bundle, manifest=manifest, origin=old.origin), scored)
 
 
-def _are_its_own_folds(old: ClassifierBundle, images: FeatureSet) -> bool:
-    """Return whether these are the labelled images that a head was cross-fitted on.
+def _check_groups_kept(old: ClassifierBundle, images: FeatureSet) -> None:
+    """Refuse a bundle's own calibration images if they have lost their groups."""
+    before = old.manifest.calibration
+    if not before.grouped:
+        return
+    ledger = old.state.ledger
+    counted = np.isin(images.digests, ledger.fingerprints(Role.CALIBRATION))
+    if before.kind == "held-out":
+        counted &= ~ledger.overlaps(images, Role.FITTING, Role.TUNING)
+    known = images.rows(counted)
+    if count_groups(known.examples) > _REGROUPING_ALLOWED * before.images + _GROUPS_LEFT_OUT:
+        raise DataError(
+            f"These images were in {before.images:,} groups when they calibrated the bundle, and "
+            f"would now count as independent. Give their groups again, with {option('group_by')} "
+            "or a `group` column."
+        )
+
+
+def _are_its_own_folds(old: ClassifierBundle, images: FeatureSet, supply: Supply) -> bool:
+    """Return whether these are just the labelled images that a head was cross-fitted on.
 
     None of them is held out, so they can calibrate only by being folded again.
+
+    Raises:
+        DataError: They are only a part of those, or lack their labels.
     """
     if old.manifest.calibration.kind != "cross-fitted":
         return False
-    own = np.isin(images.digests, old.state.ledger.fingerprints(Role.FITTING)).sum()
-    enough = own > _MOST_OF_ITS_IMAGES * old.manifest.fitting.images
-    return bool(enough) and _any_labelled(images.examples, old.manifest.classes)
+    own = np.isin(images.digests, old.state.ledger.fingerprints(Role.FITTING))
+    if len(images.rows(~own).without(supply.strays)) >= FEWEST_CALIBRATION_IMAGES:
+        return False
+    whole = own.sum() >= old.manifest.fitting.images
+    if not whole or not _any_labelled(images.examples, old.manifest.classes):
+        raise DataError(
+            "The bundle's head was fitted on these images. Give all of those with their labels, to "
+            f"have it fitted again, or at least {FEWEST_CALIBRATION_IMAGES} new ones."
+        )
+    return True
 
 
 def _learn_again(
