@@ -41,9 +41,12 @@ def folder(tmp_path_factory, mlp_onnx, mlp_bundle, mnist, large_data):
         "train": mnist[:1000],
         "val": open_set(large_data / "mnist/train-images-idx3-ubyte.gz")[-6000:],
         "photos": mnist[2600:2620],
+        "pets/train": mnist[:300],
+        "pets/test": mnist[1000:1300],
     }
     for name, examples in sets.items():
         write_folder(root / name, examples)
+    shutil.make_archive(root / "pets", "zip", root / "pets")
     for name in re.findall(r"(?:--data|--foreign) ([\w-]+)/", " ".join(COMMANDS)):
         (root / name).exists() or write_folder(root / name, mnist[2620:])
     shutil.copy(mlp_onnx, root / "model.onnx")

@@ -18,57 +18,57 @@ RELEASED = Path(__file__).parents[2] / "golden/format-1/plain"
 
 
 @pytest.fixture
-def assert_taught(mnist, fashion):
-    """Check a bundle that was shown the first 100 clothes against one that was not."""
+def mirrored(mnist):
+    """Hardly any clothes get past an untaught flag, but many of these do."""
+    lopsided = [example for example in mnist[:1000] if example.label in "347"]
+    return [replace(example, source=example.source[:, ::-1].copy()) for example in lopsided]
+
+
+@pytest.fixture
+def assert_taught(mnist, mirrored):
+    """Check a bundle that was shown the first 100 mirrored digits against one that was not."""
 
     def assert_taught(taught, untaught):
-        missed = 1 - unfamiliar(taught, fashion[100:])
-        assert missed <= (1 - unfamiliar(untaught, fashion[100:])) / 2
+        missed = 1 - unfamiliar(taught, mirrored[100:])
+        assert missed < 1 - unfamiliar(untaught, mirrored[100:]) - 0.1
         manifest = demur.read_bundle(taught).manifest
         before = demur.read_bundle(untaught).manifest
         assert manifest.thresholds.familiarity == before.thresholds.familiarity == 0.01
         assert manifest.labels == before.labels
         assert unfamiliar(taught, mnist[2000:]) <= 0.025
         assert manifest.flag.foreign.images == 100
-        assert manifest.flag.foreign.share == pytest.approx(1 - missed, abs=0.08)
+        assert manifest.flag.foreign.share == pytest.approx(1 - missed, abs=0.1)
 
     return assert_taught
 
 
 def test_foreign_examples_teach_the_flag_at_export(
-    assert_taught, mlp_onnx, mlp_bundle, mnist, fashion, tmp_path
+    assert_taught, mlp_onnx, mlp_bundle, mnist, mirrored, tmp_path
 ):
     demur.export_bundle(
-        mlp_onnx, mnist[:1000], tmp_path, calibration=mnist[1000:2000], foreign=fashion[:100]
+        mlp_onnx, mnist[:1000], tmp_path, calibration=mnist[1000:2000], foreign=mirrored[:100]
     )
     assert_taught(tmp_path, mlp_bundle)
 
 
 def test_foreign_examples_teach_the_flag_in_recalibration_and_are_kept(
-    assert_taught, mlp_bundle, mnist, fashion, tmp_path
+    assert_taught, mlp_bundle, mnist, mirrored, tmp_path
 ):
-    demur.calibrate_bundle(mlp_bundle, mnist[1000:2000], tmp_path, foreign=fashion[:100])
+    demur.calibrate_bundle(mlp_bundle, mnist[1000:2000], tmp_path, foreign=mirrored[:100])
     assert_taught(tmp_path, mlp_bundle)
-    caught = unfamiliar(tmp_path, fashion[100:])
+    caught = unfamiliar(tmp_path, mirrored[100:])
     demur.calibrate_bundle(tmp_path, mnist[1000:2000], tmp_path)
-    assert unfamiliar(tmp_path, fashion[100:]) == caught
+    assert unfamiliar(tmp_path, mirrored[100:]) == caught
 
 
 def test_foreign_examples_teach_a_cross_fitted_flag_at_export_or_in_recalibration_alike(
-    cross_fitted_bundle, mlp_onnx, mnist, tmp_path
+    assert_taught, cross_fitted_bundle, mlp_onnx, mnist, mirrored, tmp_path
 ):
     own = mnist[1000:1400]
-    # Few clothes get past this flag untaught, but many mirrored digits do.
-    lopsided = [example for example in mnist[:1000] if example.label in "347"]
-    mirrored = [replace(example, source=example.source[:, ::-1].copy()) for example in lopsided]
-    shown, others = mirrored[:100], mirrored[100:]
-    later = demur.calibrate_bundle(cross_fitted_bundle, own, tmp_path / "a", foreign=shown)
+    later = demur.calibrate_bundle(cross_fitted_bundle, own, tmp_path / "a", foreign=mirrored[:100])
     assert later.manifest.calibration.kind == "cross-fitted"
-    missed, untaught = (1 - unfamiliar(b, others) for b in (tmp_path / "a", cross_fitted_bundle))
-    assert missed < untaught - 0.1
-    assert later.manifest.flag.foreign.share == pytest.approx(1 - missed, abs=0.1)
-    assert unfamiliar(tmp_path / "a", mnist[2000:]) <= 0.025
-    both = own + labelled(shown, "(foreign)")
+    assert_taught(tmp_path / "a", cross_fitted_bundle)
+    both = own + labelled(mirrored[:100], "(foreign)")
     at_once = demur.export_bundle(mlp_onnx, both, tmp_path / "b", new_head=True)
     assert at_once.manifest.version == later.manifest.version
 
