@@ -34,7 +34,7 @@ _TURNED_DOWN = 32
 # from its median in steps to its 90th percentile, which a few strays cannot move. The last has a
 # heavy tail, so it counts only far out.
 _WEIGHTS = (0.6, 1.0, 4.0)
-_ZERO_AT = (0.0, 0.0, 2.5)
+_ZERO_AT = (0.0, 0.0, 2.4)
 _FLOORS = (-math.inf, -math.inf, 0.0)
 _ROWS_AT_ONCE = 2048
 

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-_VARIANCE_FLOOR = 0.03
+_VARIANCE_FLOOR = 0.02
 """Over the mean variance. Without it, a pixel that never changes would decide everything."""
 
 
