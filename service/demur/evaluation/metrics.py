@@ -34,9 +34,8 @@ def doubt(pmf: Floats) -> Floats:
     return np.asarray(others.sum(1))
 
 
-def negative_log_likelihood(pmf: Floats, labels: Labels) -> float:
+def negative_log_likelihood(true_probabilities: Floats) -> float:
     """Return the mean of −log p(true class)."""
-    true_probabilities = pmf[np.arange(len(labels)), labels]
     return float(-np.log(true_probabilities.clip(_LEAST_PROBABILITY)).mean())
 
 

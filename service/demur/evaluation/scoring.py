@@ -1,24 +1,26 @@
-"""A classifier's answers on a set of images."""
+"""A classifier's answers on a set of images. Their size does not depend on the classes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from scipy.special import softmax
 
+from demur.bundle.classification import ClassifierManifest
 from demur.datasets.classes import Classes
 from demur.datasets.example import Example
 from demur.datasets.labels import UNLABELLED
 from demur.datasets.ledger import Digests
+from demur.evaluation.guesses import Guesses, Rows
+from demur.evaluation.metrics import Labels
 from demur.runtime.devices import to_device
 from demur.runtime.features import FeatureSet
 from demur.tasks.classification.cascade import is_sure
 from demur.tasks.classification.head import LaplaceHead
 from demur.tasks.classification.laplace import LaplaceMethod, score_classes
-from demur.tasks.classification.scores import ClassScores
-from demur.uncertainty.decision import Floats, Mask, Thresholds, decide
+from demur.uncertainty.decision import Floats, Mask, Scores, Thresholds, decide
 from demur.uncertainty.ood.detector import OODDetector
 from demur.uncertainty.risk_control import upper_bound
 
@@ -28,39 +30,57 @@ _FEWEST_VOTES = 50
 
 
 @dataclass(frozen=True)
-class Scored(ClassScores):
-    """The served scores of some images, with their labels and the baselines' scores."""
+class Scored(Scores):
+    """The served scores of some images, with their labels and the baselines' guesses."""
 
     thresholds: Thresholds
     examples: list[Example]
     digests: Digests
-    labels: NDArray[np.intp]
-    logits: NDArray[np.float32]
-    votes: Floats
-    """The PMF of `method=votes`."""
+    labels: Labels
+    served: Guesses
+    """Those of the default method."""
+    votes: Guesses
+    softmax: Guesses
+    """Those of the network alone."""
+    scaled_softmax: Guesses
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         """Return the rows of several sets, which have the same thresholds, as one."""
-        arrays = parts[0]._arrays()
-        for name in arrays:
-            arrays[name] = np.concatenate([getattr(part, name) for part in parts])
-        examples = [example for part in parts for example in part.examples]
-        return replace(parts[0], examples=examples, **arrays)
+        return cls(
+            ood_score=np.concatenate([part.ood_score for part in parts]),
+            familiarity=np.concatenate([part.familiarity for part in parts]),
+            thresholds=parts[0].thresholds,
+            examples=[example for part in parts for example in part.examples],
+            digests=np.concatenate([part.digests for part in parts]),
+            labels=np.concatenate([part.labels for part in parts]),
+            served=Guesses.joined([part.served for part in parts]),
+            votes=Guesses.joined([part.votes for part in parts]),
+            softmax=Guesses.joined([part.softmax for part in parts]),
+            scaled_softmax=Guesses.joined([part.scaled_softmax for part in parts]),
+        )
 
-    def rows(self, which: Mask) -> Self:
+    def rows(self, which: Rows) -> Self:
         """Select some images."""
-        arrays = {name: rows[which] for name, rows in self._arrays().items()}
-        examples = [self.examples[row] for row in np.flatnonzero(which)]
-        return replace(self, examples=examples, **arrays)
+        rows = np.arange(len(self))[which]
+        return type(self)(
+            ood_score=self.ood_score[rows],
+            familiarity=self.familiarity[rows],
+            thresholds=self.thresholds,
+            examples=[self.examples[row] for row in rows],
+            digests=self.digests[rows],
+            labels=self.labels[rows],
+            served=self.served.rows(rows),
+            votes=self.votes.rows(rows),
+            softmax=self.softmax.rows(rows),
+            scaled_softmax=self.scaled_softmax.rows(rows),
+        )
 
     def select(self, examples: Sequence[Example]) -> Self:
         """Return those of these images that the set has, in their order."""
         places = {example: row for row, example in enumerate(self.examples)}
-        chosen = [example for example in examples if example in places]
-        rows = np.array([places[example] for example in chosen], np.intp)
-        arrays = {name: column[rows] for name, column in self._arrays().items()}
-        return replace(self, examples=chosen, **arrays)
+        rows = [places[example] for example in examples if example in places]
+        return self.rows(np.array(rows, np.intp))
 
     def after_first_stage(self, first: Self, passing_on: Thresholds) -> tuple[Self, Mask]:
         """Return a cascade's answers, where these are its large network's, and which it gave."""
@@ -75,6 +95,14 @@ class Scored(ClassScores):
         return replace(self, thresholds=self.thresholds._replace(confidence=gamma))
 
     @property
+    def confidence(self) -> Floats:
+        return self.served.confidence
+
+    @property
+    def finite(self) -> Mask:
+        return np.isfinite(self.confidence + self.ood_score)
+
+    @property
     def unfamiliar(self) -> Mask:
         return decide(self, self.thresholds).unfamiliar
 
@@ -84,7 +112,7 @@ class Scored(ClassScores):
 
     @property
     def wrong(self) -> Mask:
-        return np.asarray(self.pmf.argmax(1) != self.labels)
+        return np.asarray(self.served.best != self.labels)
 
     @property
     def all_labelled(self) -> bool:
@@ -107,45 +135,62 @@ class Scored(ClassScores):
     def __len__(self) -> int:
         return len(self.examples)
 
-    def _arrays(self) -> dict[str, Any]:
-        return {name: rows for name, rows in vars(self).items() if isinstance(rows, np.ndarray)}
 
+@dataclass(frozen=True)
+class Scorer:
+    """Answers for sets of images as the default method does, and as each baseline does."""
 
-@torch.inference_mode()
-def score(
-    head: LaplaceHead,
-    detector: OODDetector,
-    thresholds: Thresholds,
-    classes: Classes,
-    chunks: Iterable[FeatureSet],
-) -> Scored:
-    """Answer for a set of images as the default method does."""
-    detector = to_device(detector, head.device)
-    published = head.as_published()
-    vote_samples = max(_FEWEST_VOTES, _VOTE_DRAWS // len(classes.names))
-    vote_samples = min(vote_samples, head.sampling.samples)
+    head: LaplaceHead
+    detector: OODDetector
+    thresholds: Thresholds
+    classes: Classes
+    softmax_temperature: float
 
-    parts = []
-    for chunk in chunks:
-        output = chunk.output.to(head.device)
-        served = score_classes(head, detector, output)
-        part = Scored(
-            ood_score=served.ood_score,
-            familiarity=served.familiarity,
-            pmf=served.pmf,
-            thresholds=thresholds,
-            examples=chunk.examples,
-            digests=chunk.digests,
-            labels=np.empty(len(chunk), np.intp),
-            logits=head.posterior.logits(output.features).cpu().numpy(),
-            votes=published.pmf(output, vote_samples).double().cpu().numpy(),
+    @classmethod
+    def of(cls, method: LaplaceMethod, manifest: ClassifierManifest) -> Self:
+        """Return the scorer of a bundle's own method."""
+        return cls(
+            head=method.head,
+            detector=method.detector,
+            thresholds=method.default_thresholds,
+            classes=manifest.classes,
+            softmax_temperature=manifest.calibration.softmax_temperature,
         )
-        parts.append(part)
-    scored = Scored.joined(parts)
-    # One reading must fit all of the labels, so they are read together.
-    return replace(scored, labels=classes.indices_of(scored.examples))
 
+    def score(self, images: FeatureSet) -> Scored:
+        """Answer for a set whose features are at hand."""
+        return self.score_stream(images.examples, images.chunks())
 
-def score_by(method: LaplaceMethod, classes: Classes, chunks: Iterable[FeatureSet]) -> Scored:
-    """Answer for a set of images by a bundle's own method, whose backbone gave `chunks`."""
-    return score(method.head, method.detector, method.default_thresholds, classes, chunks)
+    def score_stream(self, examples: Sequence[Example], chunks: Iterable[FeatureSet]) -> Scored:
+        """Answer for a set whose features come in chunks, which may lack some of its images."""
+        # One reading must fit all of the labels, so they are read together.
+        labels = dict(zip(examples, self.classes.indices_of(examples), strict=True))
+        return Scored.joined(list(self._parts(labels, chunks)))
+
+    @torch.inference_mode()
+    def _parts(self, known: dict[Example, int], chunks: Iterable[FeatureSet]) -> Iterator[Scored]:
+        head = self.head
+        detector = to_device(self.detector, head.device)
+        published = head.as_published()
+        vote_samples = max(_FEWEST_VOTES, _VOTE_DRAWS // len(self.classes.names))
+        vote_samples = min(vote_samples, head.sampling.samples)
+
+        for chunk in chunks:
+            output = chunk.output.to(head.device)
+            labels = np.array([known[example] for example in chunk.examples], np.intp)
+            served = score_classes(head, detector, output)
+            votes = published.pmf(output, vote_samples).cpu().numpy()
+            logits = head.posterior.logits(output.features).double().cpu().numpy()
+            scaled_logits = logits / self.softmax_temperature
+            yield Scored(
+                ood_score=served.ood_score,
+                familiarity=served.familiarity,
+                thresholds=self.thresholds,
+                examples=chunk.examples,
+                digests=chunk.digests,
+                labels=labels,
+                served=Guesses.of(served.pmf, labels),
+                votes=Guesses.of(votes, labels),
+                softmax=Guesses.of(softmax(logits, axis=1), labels),
+                scaled_softmax=Guesses.of(softmax(scaled_logits, axis=1), labels),
+            )

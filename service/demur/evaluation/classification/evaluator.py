@@ -25,7 +25,7 @@ from demur.evaluation.promises import Promise, judge
 from demur.evaluation.protocol import Inputs, Outcome
 from demur.evaluation.report.gallery import gallery
 from demur.evaluation.report.pages import classifier_page
-from demur.evaluation.scoring import Scored, score_by
+from demur.evaluation.scoring import Scored, Scorer
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.runtime.screening import group_near_duplicates
 from demur.schema import Options
@@ -53,17 +53,18 @@ class _Runner:
         """Score the features of the familiar images, and the images of each foreign set."""
         others = {}
         for name, examples in foreign.items():
-            others[name] = self._score(self.extractor.stream(examples, "Foreign"))
-        return Run(self._score(familiar.chunks()), others)
+            others[name] = self._score(examples, self.extractor.stream(examples, "Foreign"))
+        return Run(self._score(familiar.examples, familiar.chunks()), others)
 
-    def _score(self, chunks: Iterable[FeatureSet]) -> Scored:
+    def _score(self, examples: list[Example], chunks: Iterable[FeatureSet]) -> Scored:
         manifest = self.bundle.manifest
-        scored = score_by(self.method, manifest.classes, chunks)
+        scored = Scorer.of(self.method, manifest).score_stream(examples, chunks)
         first = self._first_stage
         if first is None:
             return scored
         extractor = FeatureExtractor(manifest.input, first.backbone)
-        quick = score_by(first, manifest.classes, extractor.stream(scored.examples, "First stage"))
+        chunks = extractor.stream(scored.examples, "First stage")
+        quick = Scorer.of(first, manifest).score_stream(scored.examples, chunks)
         cascade, _ = scored.after_first_stage(quick, first.passing_on)
         return cascade
 

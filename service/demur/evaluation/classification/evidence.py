@@ -30,7 +30,7 @@ def gather_evidence(manifest: ClassifierManifest, scored: Scored, familiar: Mask
 
     for label, rate in manifest.targets.max_miss.items():
         index = manifest.classes.indices({label})[label]
-        as_another = ~flagged & (scored.pmf.argmax(1) != index)
+        as_another = ~flagged & (scored.served.best != index)
         name = f"{label!r} images accepted as another class"
         evidence.append(_count(name, rate, as_another[scored.labels == index], as_another & blank))
 

@@ -3,25 +3,29 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import softmax
 
 from demur.bundle.classification import PAPER_THRESHOLD, ClassifierManifest
 from demur.bundle.manifest import Record
 from demur.evaluation import metrics
+from demur.evaluation.guesses import Guesses
 from demur.evaluation.metrics import Labels
 from demur.evaluation.scoring import Scored
-from demur.tasks.classification.scores import ClassScores
-from demur.uncertainty.decision import Floats, Mask, Thresholds, decide
+from demur.uncertainty.decision import Floats, Mask, Scores, Thresholds, decide
 
 DEFAULT_METHOD = "demur"
 _COMPARED_AT_FPR = 0.01
 
 
 @dataclass(frozen=True)
-class Answers(ClassScores):
+class Answers(Scores):
     """One method's scores for a set, and where its flag cuts."""
 
+    guesses: Guesses
     thresholds: Thresholds
+
+    @property
+    def confidence(self) -> Floats:
+        return self.guesses.confidence
 
     def flagged(self, gamma: float | None = None) -> Mask:
         """Return which answers are flagged, under another confidence threshold if one is given."""
@@ -67,22 +71,20 @@ def answers_by_method(scored: Scored, manifest: ClassifierManifest) -> dict[str,
     """Return the answers of the default method, and then those of each baseline."""
     gamma = manifest.thresholds.confidence
     thresholds = manifest.thresholds.for_deciding()
-    logits = scored.logits.astype(np.float64)
-    scaled_logits = logits / manifest.calibration.softmax_temperature
     return {
-        DEFAULT_METHOD: Answers(scored.ood_score, scored.familiarity, scored.pmf, thresholds),
+        DEFAULT_METHOD: Answers(scored.ood_score, scored.familiarity, scored.served, thresholds),
         "votes": _baseline(scored.votes, PAPER_THRESHOLD),
-        "softmax": _baseline(softmax(logits, axis=1), gamma),
-        "scaled softmax": _baseline(softmax(scaled_logits, axis=1), gamma),
+        "softmax": _baseline(scored.softmax, gamma),
+        "scaled softmax": _baseline(scored.scaled_softmax, gamma),
     }
 
 
 def quality(answers: Answers, labels: Labels, names: list[str]) -> Quality:
     """Measure answers against their labels, which are indices into `names`."""
-    wrong = answers.pmf.argmax(1) != labels
+    wrong = answers.guesses.best != labels
     flagged = answers.flagged()
     missed = wrong & ~flagged
-    doubts = metrics.doubt(answers.pmf)
+    doubts = answers.guesses.doubt
 
     classes = {}
     for label in np.unique(labels):
@@ -96,7 +98,7 @@ def quality(answers: Answers, labels: Labels, names: list[str]) -> Quality:
         accuracy=1 - wrong.mean(),
         flagged=flagged.mean(),
         accepted_error=metrics.share(wrong[~flagged]),
-        nll=metrics.negative_log_likelihood(answers.pmf, labels),
+        nll=metrics.negative_log_likelihood(answers.guesses.true_probability),
         ece=metrics.calibration_error(answers.confidence, ~wrong),
         aurc=metrics.risk_curve(doubts, wrong).mean(),
         error_auroc=metrics.auroc(doubts[~wrong], doubts[wrong]),
@@ -113,11 +115,11 @@ def detection(familiar: Answers, foreign: Answers) -> Detection:
     )
 
 
-def _baseline(pmf: Floats, gamma: float) -> Answers:
+def _baseline(guesses: Guesses, gamma: float) -> Answers:
     """A baseline has no familiarity test, and no OOD score but its own doubt."""
     return Answers(
-        ood_score=metrics.doubt(pmf),
-        familiarity=np.ones(len(pmf)),
-        pmf=pmf,
+        ood_score=guesses.doubt,
+        familiarity=np.ones(len(guesses.best)),
+        guesses=guesses,
         thresholds=Thresholds(confidence=gamma),
     )

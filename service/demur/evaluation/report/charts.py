@@ -57,7 +57,7 @@ def method_charts(methods: dict[str, Answers], labels: Labels, gamma: float) -> 
     def lines(curve: Callable[[Answers, Mask], Points]) -> dict[str, Points]:
         curves = {}
         for name, answers in methods.items():
-            right = answers.pmf.argmax(1) == labels
+            right = answers.guesses.best == labels
             curves[name] = curve(answers, right)
         return curves
 
@@ -93,7 +93,7 @@ def _flagged(answers: Answers, right: Mask) -> Points:
 
 
 def _risk(answers: Answers, right: Mask) -> Points:
-    risks = metrics.risk_curve(metrics.doubt(answers.pmf), ~right)
+    risks = metrics.risk_curve(answers.guesses.doubt, ~right)
     coverages = np.linspace(0.05, 1, _CURVE_POINTS)
     counts = np.unique(np.ceil(coverages * len(risks))).astype(int)
     return [(count / len(risks), risks[count - 1]) for count in counts]

@@ -32,7 +32,7 @@ def confusion_matrices(
 
 def _notable_classes(answers: Answers, labels: Labels) -> Labels:
     """Return all the classes that occur or, of many, those most often involved in a mistake."""
-    predicted = answers.pmf.argmax(1)
+    predicted = answers.guesses.best
     involved = np.concatenate([labels, predicted])
     # The small weight of a right answer breaks ties in favour of the commoner class.
     weights = np.tile(predicted != labels, 2) + 1e-6
@@ -46,7 +46,7 @@ def _matrix(answers: Answers, labels: Labels, shown: Labels, names: list[str]) -
     places = np.full(len(names), others)
     places[shown] = np.arange(len(shown))
     true = places[labels]
-    predicted = places[answers.pmf.argmax(1)]
+    predicted = places[answers.guesses.best]
 
     titles = [names[index] for index in shown]
     if others in true or others in predicted:

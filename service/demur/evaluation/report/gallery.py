@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image
-from scipy.special import softmax
 
 from demur.bundle.classification import ClassifierManifest
 from demur.datasets.example import Example
@@ -64,15 +63,16 @@ def _picture(
     output = features.output.rows(slice(row, row + 1)).to(head.device)
     logits = sample_logits(*head.sampled_gaussian(output), head.noise())
     (samples,) = logits.softmax(1).cpu().numpy()
-    plain_softmax = softmax(scored.logits[row])
+    (pmf,) = head.pmf(output).cpu().numpy()
+    (plain_softmax,) = head.posterior.logits(output.features).softmax(1).cpu().numpy()
     classes = [
         BoxPlot(
             name=manifest.labels[index],
-            probability=scored.pmf[row, index],
-            softmax=plain_softmax[index],
+            probability=float(pmf[index]),
+            softmax=float(plain_softmax[index]),
             quantiles=np.quantile(samples[index], _QUANTILES).tolist(),
         )
-        for index in np.argsort(-scored.pmf[row])[:_CLASSES]
+        for index in np.argsort(-pmf)[:_CLASSES]
     ]
     example = scored.examples[row]
     url = _data_url(manifest.input.pixels(example.source))

@@ -51,7 +51,7 @@ def measure_loss(scored: Scored, exact: Mapping[Example, int], limit: float | No
     """
     scored = scored.rows(np.array([example in exact for example in scored.examples]))
     before = np.array([exact[example] for example in scored.examples])
-    after = scored.logits.argmax(1)
+    after = scored.softmax.best
     truth = np.where(scored.labels == UNLABELLED, before, scored.labels)
     loss = (np.sum(before == truth) - np.sum(after == truth)) / len(truth)
 

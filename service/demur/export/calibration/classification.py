@@ -21,7 +21,7 @@ from demur.bundle.manifest import Guarantees
 from demur.datasets.labels import UNLABELLED
 from demur.datasets.ledger import DataLedger, Role, one_per_group
 from demur.evaluation.metrics import share
-from demur.evaluation.scoring import Scored, score
+from demur.evaluation.scoring import Scored, Scorer
 from demur.export.calibration.familiarity import CalibratedFlag
 from demur.export.calibration.guarantees import confidence_threshold
 from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage
@@ -109,10 +109,12 @@ def score_trials(
 ) -> Scored:
     """Answer for each trial's images with its own posterior."""
     thresholds = Thresholds(familiarity=flag.false_alarm_rate)
+    temperature = tuned.tempered.softmax_temperature
     parts = []
     for posterior, images in trials:
         head = LaplaceHead(posterior, tuned.tempered.sampling, device)
-        parts.append(score(head, flag.detector, thresholds, tuned.fitted.classes, images.chunks()))
+        scorer = Scorer(head, flag.detector, thresholds, tuned.fitted.classes, temperature)
+        parts.append(scorer.score(images))
     return Scored.joined(parts)
 
 
@@ -152,7 +154,7 @@ def _error_bound(scored: Scored, guarantees: Guarantees, earlier: DataLedger) ->
 
 def _true_probabilities(scored: Scored) -> np.ndarray:
     labelled = scored.labels != UNLABELLED
-    probabilities = scored.pmf[labelled, scored.labels[labelled]]
+    probabilities = scored.served.true_probability[labelled]
     return np.sort(probabilities)[::-1].astype(np.float32)
 
 
@@ -167,8 +169,8 @@ def _figures(
         points.append(OperatingPoint(threshold=threshold, flagged=flagged, error=error))
 
     common_classes = []
-    if scored.pmf.shape[1] > MAX_CLASSES_COUNTED:
-        guesses = Counter(scored.pmf.argmax(1).tolist())
+    if len(tuned.fitted.classes.names) > MAX_CLASSES_COUNTED:
+        guesses = Counter(scored.served.best.tolist())
         common_classes = sorted(index for index, _ in guesses.most_common(MAX_CLASSES_COUNTED))
 
     labelled = scored.labels != UNLABELLED

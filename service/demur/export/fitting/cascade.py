@@ -51,8 +51,8 @@ def choose_confidence(small: Scored, large: Scored) -> float:
     Raises:
         ModelError: The two networks do not mean the same by their outputs.
     """
-    guesses = large.pmf.argmax(1)
-    small_guesses = small.pmf.argmax(1)
+    guesses = large.served.best
+    small_guesses = small.served.best
     both_sure = np.minimum(small.confidence, large.confidence) >= PAPER_THRESHOLD
     disagreements = np.sum(both_sure & (small_guesses != guesses))
     if disagreements > max(_CHANCE_DISAGREEMENTS, both_sure.sum() / 2):

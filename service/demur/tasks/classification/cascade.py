@@ -12,10 +12,10 @@ from demur.tasks.classification.head import LaplaceHead
 from demur.tasks.classification.laplace import LaplaceMethod
 from demur.tasks.classification.scores import ClassScores
 from demur.tasks.protocol import Response
-from demur.uncertainty.decision import Flags, Mask, Thresholds, decide
+from demur.uncertainty.decision import Flags, Mask, Scores, Thresholds, decide
 
 
-def is_sure(scores: ClassScores, passing_on: Thresholds) -> Mask:
+def is_sure(scores: Scores, passing_on: Thresholds) -> Mask:
     """Return which images the first stage answers: those that stricter thresholds do not flag."""
     return scores.finite & ~decide(scores, passing_on).outlier
 

@@ -205,7 +205,7 @@ def _check_accuracy(config: ExportConfig, bundle: ClassifierBundle, scored: Scor
     expected = config.expect_accuracy
     if expected is None:
         if not config.fits_head:
-            check_answers(scored.logits.argmax(1), scored.labels, bundle.manifest.classes)
+            check_answers(scored.softmax.best, scored.labels, bundle.manifest.classes)
         return
     accuracy = bundle.manifest.calibration.accuracy or 0
     if accuracy < expected:

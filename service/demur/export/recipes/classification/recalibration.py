@@ -17,7 +17,7 @@ from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.sets import open_set
 from demur.datasets.splits import count_groups
 from demur.errors import DataError
-from demur.evaluation.scoring import Scored, score
+from demur.evaluation.scoring import Scored, Scorer
 from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.calibration.classification import CalibratedClassifier, calibrate_classifier
 from demur.export.calibration.familiarity import recalibrate_flag
@@ -211,6 +211,8 @@ def _keep_first_stage(
         return None
     backbone = FeatureGraph(old.first_stage_graph, manifest.input, stage.layout)
     head = LaplaceHead(state.posterior, stage.sampling, device)
+    temperature = manifest.calibration.softmax_temperature
+    scorer = Scorer(head, state.detector, Thresholds(), manifest.classes, temperature)
     chunks = backbone.extractor(device).stream(unseen, "First stage")
     return FittedFirstStage(
         backbone=backbone,
@@ -219,7 +221,7 @@ def _keep_first_stage(
         flag=stage.flag,
         state=state,
         confidence=stage.passing_on.confidence,
-        answers=score(head, state.detector, Thresholds(), manifest.classes, chunks),
+        answers=scorer.score_stream(unseen, chunks),
     )
 
 
@@ -252,7 +254,7 @@ def _check_labels(old: ClassifierBundle, scored: Scored) -> None:
     labelled = scored.rows(scored.labels != UNLABELLED)
     if not earlier_accuracy or len(labelled) == 0:
         return
-    accuracy = np.mean(labelled.logits.argmax(1) == labelled.labels)
+    accuracy = np.mean(labelled.softmax.best == labelled.labels)
     if accuracy < earlier_accuracy / 3:
         raise DataError(
             f"The network is right on {accuracy:.1%} of these images, and was on "
