@@ -5,6 +5,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from demur.errors import UnprocessableError
+from demur.images.decoding import EncodedImage
 from demur.images.preprocessing import Preprocessing
 from tests.files import encoded
 
@@ -57,3 +58,13 @@ def test_small_photos_other_formats_and_large_inputs_are_decoded_in_full(waves):
     assert reduced().picture(encoded(waves)).size == waves.size
     large = Preprocessing(224, 224, reduced_decoding=True)
     assert large.picture(encoded(waves, "JPEG")).size == waves.size
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_reduced_jpeg_is_charged_for_what_its_decoder_holds(progressive):
+    file = encoded(Image.new("RGB", (4000, 3000), "teal"), "JPEG", progressive=progressive)
+    whole = Preprocessing(32, 32).decoding_memory(EncodedImage(file))
+    reduced = Preprocessing(32, 32, reduced_decoding=True).decoding_memory(EncodedImage(file))
+    coefficients = 6 * 4000 * 3000 if progressive else 0
+    assert whole == 12 * 4000 * 3000
+    assert reduced == 12 * 500 * 375 + 2 * len(file) + coefficients

@@ -69,8 +69,12 @@ class EncodedImage:
 
     @property
     def memory(self) -> int:
-        """The bytes of memory that it takes to make a network's input of this image."""
-        return self.pixels * _BYTES_PER_PIXEL[self._format]
+        """The bytes of memory that it takes to make a network's input, after any `reduce`."""
+        decoded_pixels = self._header.width * self._header.height
+        memory = decoded_pixels * _BYTES_PER_PIXEL[self._format]
+        if decoded_pixels < self.pixels:
+            memory += jpeg.irreducible_memory(self._header, self._data, self.pixels)
+        return memory
 
     def reduce(self, shorter_side: int) -> Extent | None:
         """Have a large JPEG decoded with no more detail than resizing to `shorter_side` needs.

@@ -188,12 +188,20 @@ class Preprocessing:
         image, _ = self._decode(source)
         return image
 
+    def decoding_memory(self, image: EncodedImage) -> int:
+        """Return the bytes that `frame` needs for a file. Open the file again to decode it."""
+        self._reduce(image)
+        return image.memory
+
+    def _reduce(self, image: EncodedImage) -> Extent | None:
+        if not self.reduced_decoding:
+            return None
+        return image.reduce(self._geometry.shorter_side)
+
     def _decode(self, source: ImageLike) -> tuple[Image.Image, Extent | None]:
         """Return the picture, and its extent if it was decoded at a reduced size."""
         opened = open_source(source)
-        extent = None
-        if self.reduced_decoding and isinstance(opened, EncodedImage):
-            extent = opened.reduce(self._geometry.shorter_side)
+        extent = self._reduce(opened) if isinstance(opened, EncodedImage) else None
         try:
             # The stored image gets no name here, so that `as_seen` can free it early.
             image = as_seen(stored(opened), self.background)

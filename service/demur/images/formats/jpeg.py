@@ -38,6 +38,20 @@ def load(image: ImageFile.ImageFile, data: bytes) -> None:
         raise ValueError("its data stops before the picture is complete")
 
 
+def irreducible_memory(image: ImageFile.ImageFile, data: bytes, full_pixels: int) -> int:
+    """Return the bytes that `load` may hold, however small the picture that it decodes."""
+    assert image.fp is not None
+    copies = 2 * len(data)  # `_stops_early` makes them.
+    channels = len(image.getbands())
+    # Pillow has read up to the end of the first scan's header, whose length shows its channels.
+    header_start = image.fp.tell() - 8 - 2 * channels
+    has_every_channel = data.startswith(_START_OF_SCAN, header_start)
+    if has_every_channel and not image.info.get("progressive"):
+        return copies
+    # Between scans, libjpeg keeps a 16-bit coefficient for every sample of the full picture.
+    return copies + 2 * channels * full_pixels
+
+
 def _stops_early(image: Image.Image, data: bytes, end: int) -> bool:
     """Return whether the end marker, at `end`, comes before the picture's last block."""
     last_pixel = image.getpixel((image.width - 1, image.height - 1))

@@ -88,5 +88,5 @@ def _decode_within(
     image = EncodedImage(as_file(upload))
     if image.pixels > max_pixels:
         # The image itself is dropped, since even an open header can hold much memory.
-        return LargeImage(image.memory)
+        return LargeImage(preprocessing.decoding_memory(image))
     return preprocessing.frame(image)
