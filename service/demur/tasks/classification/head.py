@@ -57,7 +57,9 @@ class LaplaceHead:
     def noise(self, samples: int | None = None) -> Tensor:
         """Return the standard normal draws, [M, K], that all images share."""
         classes = len(self.posterior.weights[0])
-        return _noise(classes, samples or self.sampling.samples, self.sampling.seed, self.device)
+        if samples is None or samples == self.sampling.samples:
+            return _usual_noise(classes, self.sampling.samples, self.sampling.seed, self.device)
+        return _requested_noise(classes, samples, self.sampling.seed, self.device)
 
     def as_published(self) -> "VotingHead":
         """Return these layers as Malmström et al. use them."""
@@ -87,6 +89,10 @@ def pass_logits(samples: DropoutSamples, weights: Tensor) -> DropoutSamples:
     return DropoutSamples(samples.backbone, means.unsqueeze(3), variances)
 
 
-@lru_cache(maxsize=16)
 def _noise(classes: int, samples: int, seed: int, device: torch.device) -> Tensor:
     return standard_noise(classes, samples, seed).to(device)
+
+
+_usual_noise = lru_cache(maxsize=16)(_noise)
+# A caller can ask for 40 MB of noise, and for a different amount each time.
+_requested_noise = lru_cache(maxsize=1)(_noise)
