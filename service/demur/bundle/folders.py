@@ -2,7 +2,7 @@
 
 The new folder is written under a hidden name, and then exchanged with the old one in one step.
 Where the file system cannot do that, the old folder is first set aside as `.NAME.old`, and readers
-find it there with `current` until the new one has its name.
+find it there with `readable_folder` until the new one has its name.
 """
 
 import ctypes
@@ -53,17 +53,31 @@ def replace_folder(path: Path, files: dict[str, bytes], check: Callable[[], None
 
 def readable_folder(folder: Path) -> Path:
     """Return the folder to read: `folder`, or the one set aside by a swap that is half done."""
-    if folder.exists():
-        return folder
-    aside = _aside_path(folder.resolve())
-    return aside if aside.exists() else folder
+    with suppress(OSError):  # Whoever reads the folder says why it cannot be read.
+        if not folder.exists():
+            aside = _aside_path(real_path(folder))
+            if aside.exists():
+                return aside
+    return folder
+
+
+def real_path(path: Path) -> Path:
+    """Follow links as far as they go. Unlike `Path.resolve`, this does not raise at a loop."""
+    return Path(os.path.realpath(path))
 
 
 def folders_in(parent: Path) -> set[Path]:
-    """Return the visible entries of `parent`, and the folders that only `current` finds."""
-    folders = set(parent.glob(_VISIBLE))
-    for aside in parent.glob(".?*.old"):
-        folders.add(parent / aside.stem.removeprefix("."))
+    """Return the visible entries of `parent`, and the folders that only `readable_folder` finds.
+
+    Raises:
+        OSError: `parent` cannot be listed.
+    """
+    folders = set()
+    for entry in parent.iterdir():
+        if entry.match(_VISIBLE):
+            folders.add(entry)
+        elif entry.match(".?*.old"):
+            folders.add(parent / entry.stem.removeprefix("."))
     return folders
 
 
@@ -114,7 +128,7 @@ def _swap(new: Path, folder: Path) -> None:
     _sync_folder(folder.parent)
 
     if aside.exists():
-        # It is renamed first, so that `current` can never find half of it.
+        # It is renamed first, so that `readable_folder` can never find half of it.
         discarded = aside.rename(_temporary_path(folder))
         _delete(discarded)
 

@@ -1,5 +1,7 @@
 """Find bundles on disk, and say where one may be written."""
 
+from contextlib import suppress
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -14,6 +16,8 @@ DROPOUT = "dropout.pb"
 ADF = "adf.pb"
 FIRST_STAGE = "first-stage.onnx"
 REPORT = "report.html"
+_LOST_AND_FOUND = "lost+found"
+"""The folder at the top of a volume, which only root may read."""
 _DISPOSABLE = frozenset({".DS_Store"})
 _OWN_FILES = frozenset({MANIFEST, GRAPH, HEAD, DROPOUT, ADF, FIRST_STAGE, REPORT})
 
@@ -46,18 +50,56 @@ def bundle_name(folder: Path) -> str:
     return folder.name
 
 
-def looks_like_bundle(folder: Path) -> bool:
-    """Return whether a folder has any of the files that every bundle has."""
-    return any((folder / name).exists() for name in (MANIFEST, GRAPH, HEAD))
+@dataclass(frozen=True)
+class Listing:
+    """What a search for bundles found."""
+
+    bundles: list[Path]
+    unreadable: dict[Path, str]
+    """The folders and links that may or may not be bundles, each with what kept the search out."""
 
 
-def find_bundles(path: Location | None) -> list[Path]:
-    """Return the bundles in a folder of bundles. Anything else is taken to be one bundle."""
+def find_bundles(path: Location | None) -> Listing:
+    """Return the bundle at `path`, or else the bundles in that folder, of which there may be none.
+
+    Raises:
+        BundleError: `path` itself cannot be read.
+    """
     folder = locate(path)
-    if looks_like_bundle(folder):
-        return [folder]
-    children = [child for child in folders_in(folder) if looks_like_bundle(readable_folder(child))]
-    return sorted(children) or [folder]
+    try:
+        if _looks_like_bundle(folder):
+            return Listing([folder], {})
+        children = folders_in(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        children = set()
+    except OSError as error:
+        raise BundleError(_cannot_read(folder, error)) from error
+
+    bundles = []
+    unreadable = {}
+    for child in sorted(children):
+        if child.name == _LOST_AND_FOUND:
+            continue
+        try:
+            if _looks_like_bundle(child):
+                bundles.append(child)
+        except OSError as error:
+            unreadable[child] = _cannot_read(child, error)
+    return Listing(bundles, unreadable)
+
+
+def _looks_like_bundle(folder: Path) -> bool:
+    """Return whether a folder has any of the files that every bundle has, or raise OSError."""
+    readable = readable_folder(folder)
+    for name in (MANIFEST, GRAPH, HEAD):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            (readable / name).stat()
+            return True
+    return False
+
+
+def _cannot_read(folder: Path, error: OSError) -> str:
+    return f"Cannot read {folder}: {error.strerror}."
 
 
 def check_destination(folder: Path) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from demur.bundle.contents import STATE_READERS, AnyBundle, AnyManifest, Bundle, Origin
-from demur.bundle.folders import readable_folder, replace_folder
+from demur.bundle.folders import readable_folder, real_path, replace_folder
 from demur.bundle.locations import (
     ADF,
     DROPOUT,
@@ -52,20 +52,47 @@ def read_bundle(path: Location | None = None) -> Bundle[Any, Any]:
         BundleError: The bundle is missing or damaged, or comes from a newer demur.
     """
     location = locate(path)
+    paths = _paths_to(location)
+    bundle = parse_bundle(location, read_files(location))
+    return replace(bundle, origin=Origin(paths, bundle.manifest.version))
+
+
+def read_files(location: Path) -> Files:
+    """Return a bundle's manifest and the files that it lists, all of one version.
+
+    Raises:
+        BundleError: The bundle is missing or damaged, or comes from a newer demur.
+    """
     folder = readable_folder(location)
-    if not folder.is_dir():
+    try:
+        is_folder = folder.is_dir()
+    except OSError as error:
+        raise BundleError(f"Cannot read {folder}: {error.strerror}.") from error
+    if not is_folder:
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise BundleError(f"{folder} {problem}. A bundle is a folder that `demur export` wrote.")
-    paths = _paths_to(location)
     text = _read_file(folder, MANIFEST)
     try:
-        fields = _parse_fields(folder, text)
-        bundle = _assemble(fields, _read_listed_files(folder, fields))
+        files = _read_listed_files(folder, _parse_fields(folder, text))
     except MalformedError as error:
         if _read_file(folder, MANIFEST) != text:
-            return read_bundle(path)  # It was replaced while we read it.
+            return read_files(location)  # It was replaced while we read it.
         raise _damaged(folder, error) from error
-    return replace(bundle, name=bundle_name(location), origin=Origin(paths, fields["version"]))
+    return files | {MANIFEST: text}
+
+
+def parse_bundle(location: Path, files: Files) -> Bundle[Any, Any]:
+    """Return the bundle that `read_files` found at `location`, which need not be there still.
+
+    Raises:
+        BundleError: The files do not hold a bundle.
+    """
+    try:
+        fields = _parse_fields(location, files[MANIFEST])
+        bundle = _assemble(fields, files)
+    except MalformedError as error:
+        raise _damaged(location, error) from error
+    return replace(bundle, name=bundle_name(location))
 
 
 def write_bundle(
@@ -229,7 +256,8 @@ def _check_replaceable(folder: Path, origin: Origin | None) -> None:
 
 def _paths_to(folder: Path) -> frozenset[Path]:
     """Return the path with and without links followed, since a link may be pointed elsewhere."""
-    return frozenset({folder.absolute(), folder.parent.resolve() / folder.name, folder.resolve()})
+    in_real_parent = real_path(folder.parent) / folder.name
+    return frozenset({folder.absolute(), in_real_parent, real_path(folder)})
 
 
 def _checksum(content: bytes) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily
 
-from demur.bundle.locations import bundle_name, find_bundles
+from demur.bundle.locations import bundle_name, find_bundles, locate
 from demur.bundle.store import read_bundle, read_report
 from demur.errors import DemurError, NotFoundError
 from demur.predictor import Predictor
@@ -48,7 +48,7 @@ class ModelRepository:
         self._metrics = metrics
         self._review = _open_review(settings, metrics)
         self._stamps: dict[Path, list[_FileStamp]] = {}
-        for folder in find_bundles(settings.path):
+        for folder in find_bundles(settings.path).bundles or [locate(settings.path)]:
             self._stamps[folder] = _stamp(folder)
             self._load(folder)
         metrics.registry.register(self)
@@ -97,14 +97,13 @@ class ModelRepository:
     def _poll_forever(self, on_change: Callable[[Iterable[str]], None]) -> None:
         while True:
             time.sleep(self._settings.reload_seconds)
-            with suppress(OSError):  # A network's file system may be away for a while.
+            with suppress(OSError, DemurError):  # A network's file system may be away for a while.
                 for folder in self._folders_to_poll():
                     if self._reload_if_changed(folder):
                         on_change(self.models)
 
     def _folders_to_poll(self) -> set[Path]:
-        # With no bundle left in a folder of bundles, `find_bundles` names the folder itself.
-        found = [folder for folder in find_bundles(self._settings.path) if _stamp(folder)]
+        found = find_bundles(self._settings.path).bundles
         return {*self._stamps, *found}
 
     def _reload_if_changed(self, folder: Path) -> bool:
