@@ -1,58 +1,36 @@
 """Drop a network's last layers, to leave the features that a new head is fitted on.
 
 This needs no weights, unlike `find_head`, so it also reads quantised networks and those with
-several heads. It walks back from the outputs to the nearest layers, and takes what they read.
-"""
+several heads. There are three steps:
 
-import math
-from dataclasses import dataclass, field
+1. Each output is found to come from a head, or to hold features already.
+2. A head that only feeds another is left in place.
+3. What the remaining heads read is pooled, and joined into one matrix.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from demur.errors import ModelError
 from demur.graph.editing import Nodes, copied
-from demur.graph.operators import AVERAGES, LINK_FUNCTIONS, RESHAPES, STANDARD_DOMAINS
-from demur.graph.tracing import TracedGraph
-from demur.graph.wiring import needed_for, node_title, output_names
-from demur.system.spelling import option
-
-_CONVOLUTIONS = frozenset({"Conv", "QLinearConv", "ConvInteger"})
-_LAYERS_WITH_QUANTISED_INPUT = frozenset({"QGemm", "QLinearMatMul", "QLinearConv"})
-_LAYERS = (
-    _CONVOLUTIONS
-    | _LAYERS_WITH_QUANTISED_INPUT
-    | {"Gemm", "MatMul", "Einsum", "FusedMatMul", "MatMulNBits", "MatMulInteger"}
-    | {"MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
+from demur.graph.tails import (
+    LINEAR_STEPS,
+    POOLS,
+    SCORE_READERS,
+    SQUASHES,
+    Layer,
+    Tail,
+    no_last_layer_error,
+    tail_behind,
 )
+from demur.graph.tracing import TracedGraph
+from demur.graph.wiring import needed_for, output_names
 
-# A quantised operator, such as QLinearAdd, goes by the name of its float form in these sets.
-_SCORE_READERS = LINK_FUNCTIONS | {"ArgMax", "TopK"}
-_POOLS = AVERAGES | {"GlobalMaxPool"}
-_LINEAR_STEPS = RESHAPES | {"QuantizeLinear", "DequantizeLinear", "Add", "Sub", "Mul", "Div", "Neg"}
-_JOINS_AND_SPLITS = frozenset({"Concat", "Add", "Sub", "Sum", "Mean", "Split", "Slice", "Gather"})
-_SQUASHES = frozenset({"Tanh", "HardSigmoid", "Softplus", "Softsign", "Exp", "Log"})
-_ACTIVATIONS = _SQUASHES | {"Relu", "BatchNormalization"}
-
-_KNOWN_DOMAINS = STANDARD_DOMAINS | {"com.microsoft"}
-_CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
+_ACTIVATIONS = SQUASHES | {"Relu", "BatchNormalization"}
+_LAYERS_WITH_QUANTISED_INPUT = frozenset({"QGemm", "QLinearMatMul", "QLinearConv"})
 _WIDEST_FEATURES = 4096
 """A wider input to a normalised layer is a flattened map, and the layer makes its embedding."""
-
-
-@dataclass(frozen=True)
-class _Tail:
-    """What lies between an output and the nearest layers."""
-
-    layers: list[NodeProto] = field(default_factory=list)
-    other_branches: list[str] = field(default_factory=list)
-    """Vectors that are joined to the layers' outputs, and come from no layer."""
-    operators: set[str] = field(default_factory=set)
-    """The kinds of node on the way."""
-
-    def has_any(self, operators: frozenset[str]) -> bool:
-        return not self.operators.isdisjoint(operators)
 
 
 def without_last_layers(
@@ -82,125 +60,29 @@ def without_last_layers(
         )
 
     candidates = [_head_behind(graph, name, classes) for name in vectors]
-    heads = _last_heads(model, graph, [head for head in candidates if head is not None])
+    heads = _last_heads(model, [head for head in candidates if head is not None])
 
     nodes = Nodes("backbone")
-    # Layers that read the same tensor share their features.
-    layers = {graph.source(layer): layer for head in heads for layer in head.layers}
-    parts = [_input_features(graph, layer, nodes) for layer in layers.values()]
-    parts += [_as_matrix(name, nodes) for head in heads for name in head.other_branches]
-    if not parts:
-        features = _as_matrix(vectors[0], nodes)
-    elif len(parts) == 1:
-        features = parts[0]
-    else:
-        features = nodes.add("Concat", *parts, axis=1)
-
+    features = _joined_inputs(heads, nodes) if heads else _as_matrix(vectors[0], nodes)
     result = copied(model)
     result.graph.node.extend(nodes.made)
     return result, features
 
 
-def _last_heads(model: ModelProto, graph: TracedGraph, heads: list[_Tail]) -> list[_Tail]:
-    """Leave out the heads that feed others, such as that of an embedding that is an output too."""
-    sources = [graph.source(layer) for head in heads for layer in head.layers]
-    upstream = {node.output[0] for node in needed_for(sources, model.graph.node)}
-    return [head for head in heads if any(layer.output[0] not in upstream for layer in head.layers)]
-
-
-def _head_behind(graph: TracedGraph, output: str, classes: int | None) -> _Tail | None:
+def _head_behind(graph: TracedGraph, output: str, classes: int | None) -> Tail | None:
     """Return the last layers behind an output, or None if the output is features already."""
-    tail = _tail_behind(graph, output, holds_scores=False)
+    tail = tail_behind(graph, output, holds_scores=False)
     holds_scores = (
-        tail.has_any(_SCORE_READERS)
-        or graph.width(output) == classes
-        or _sums_to_one(graph, output)
+        tail.has_any(SCORE_READERS) or graph.width(output) == classes or _sums_to_one(graph, output)
     )
     if holds_scores:
-        tail = _tail_behind(graph, output, holds_scores=True)
+        tail = tail_behind(graph, output, holds_scores=True)
         if not tail.layers:
-            raise _no_last_layer(graph.producers[output])
+            raise no_last_layer_error(graph.producers[output])
         return tail
-    if tail.layers and not _ends_a_backbone(graph, output, tail):
-        return tail
-    return None
-
-
-def _ends_a_backbone(graph: TracedGraph, output: str, tail: _Tail) -> bool:
-    """Return whether the tail's layers make features, and not class scores."""
-    input_width = max(_input_width(graph, layer) for layer in tail.layers)
-    if "BatchNormalization" in tail.operators and input_width > _WIDEST_FEATURES:
-        return True
-
-    activated = tail.has_any(_ACTIVATIONS)
-    # Quantisation folds a ReLU into the layer before it, and leaves only its clipping to show.
-    lowest = graph.value(output).astype(float).min()
-    rectified = lowest >= 0 and _is_quantised(graph, output)
-    windowed = any(_has_window(graph, layer) for layer in tail.layers)
-    if activated or rectified or windowed:
-        # Heads end like this too, but a head's layer narrows its input.
-        return graph.width(output) >= input_width
-    return False
-
-
-def _tail_behind(graph: TracedGraph, output: str, holds_scores: bool) -> _Tail:
-    """Walk back to the nearest layers. Known class scores may come through any activation."""
-    tail = _Tail()
-    seen: set[str] = set()
-    # Each tensor goes with the vector at which its branch joined the others.
-    waiting = [(output, output)]
-    while waiting:
-        tensor, branch = waiting.pop()
-        if tensor in seen:
-            continue
-        seen.add(tensor)
-
-        node = graph.producers.get(tensor)
-        if node is None:
-            tail.other_branches.append(branch)
-            continue
-
-        signals = graph.signals(node)
-        if node.op_type in _LAYERS and len(signals) == 1:
-            tail.layers.append(node)
-        elif _can_follow_last_layer(graph, node, holds_scores, pooled=tail.has_any(_POOLS)):
-            tail.operators.add(_float_operator(node))
-            joins_branches = len(signals) > 1
-            for name in reversed(signals):
-                waiting.append((name, name if joins_branches else branch))
-        elif _may_hide_a_layer(node):
-            raise _no_last_layer(node)
-        else:
-            tail.other_branches.append(branch)
+    if not tail.layers or _makes_features(graph, output, tail):
+        return None
     return tail
-
-
-def _can_follow_last_layer(
-    graph: TracedGraph, node: NodeProto, holds_scores: bool, pooled: bool
-) -> bool:
-    """Return whether the node can stand between a last layer and the output.
-
-    `pooled` says whether a pool has been met between this node and the output.
-    """
-    operator = _float_operator(node)
-    signals = graph.signals(node)
-    if len(signals) == 1 and operator in _SCORE_READERS | _POOLS | _LINEAR_STEPS | _SQUASHES:
-        return True
-    if operator == "BatchNormalization" and not pooled:
-        return True
-    if operator == "Relu" and pooled:  # SqueezeNet rectifies its class maps.
-        return True
-    if operator in _JOINS_AND_SPLITS or (holds_scores and not node.domain):
-        return bool(signals) and all(graph.is_vector(name) for name in signals)
-    return False
-
-
-def _may_hide_a_layer(node: NodeProto) -> bool:
-    return node.domain not in _KNOWN_DOMAINS or node.op_type in _CONTROL_FLOW
-
-
-def _float_operator(node: NodeProto) -> str:
-    return str(node.op_type).removeprefix("QLinear")
 
 
 def _sums_to_one(graph: TracedGraph, output: str) -> bool:
@@ -208,52 +90,68 @@ def _sums_to_one(graph: TracedGraph, output: str) -> bool:
     return bool(rows.min() >= 0 and np.allclose(rows.sum(axis=1), 1, atol=1e-3))
 
 
-def _is_quantised(graph: TracedGraph, output: str) -> bool:
-    """Return whether only linear steps and pools lie between integers and the output."""
+def _makes_features(graph: TracedGraph, output: str, tail: Tail) -> bool:
+    """Return whether a tail's layers are a backbone's last hidden ones, and not a head."""
+    input_width = max(layer.input_width for layer in tail.layers)
+    if "BatchNormalization" in tail.operators and input_width > _WIDEST_FEATURES:
+        return True
+    if graph.width(output) < input_width:  # A head has fewer classes than features.
+        return False
+    is_activated = tail.has_any(_ACTIVATIONS) or _hides_a_relu(graph, output)
+    return is_activated or any(layer.has_window for layer in tail.layers)
+
+
+def _hides_a_relu(graph: TracedGraph, output: str) -> bool:
+    """Return whether the output comes from integers, and is never negative.
+
+    Quantisation folds a ReLU into the layer before it, and leaves only its clipping to show.
+    """
+    if graph.value(output).astype(float).min() < 0:
+        return False
     node = graph.producers[output]
-    while node.op_type != "DequantizeLinear":
-        if node.op_type not in _POOLS | _LINEAR_STEPS:
-            return False
+    while node.op_type in POOLS | LINEAR_STEPS:
+        if node.op_type == "DequantizeLinear":
+            return True
         signal = graph.signals(node)[0]
         node = graph.producers[signal]
-    return True
+    return False
 
 
-def _has_window(graph: TracedGraph, layer: NodeProto) -> bool:
-    """Return whether the layer is a convolution whose kernel covers more than one position."""
-    if layer.op_type not in _CONVOLUTIONS:
-        return False
-    # QLinearConv takes its input's scale and zero point before its kernel.
-    kernel = layer.input[3] if layer.op_type == "QLinearConv" else layer.input[1]
-    window = graph.value(kernel).shape[2:]
-    return math.prod(window) > 1
+def _last_heads(model: ModelProto, heads: list[Tail]) -> list[Tail]:
+    """Leave out the heads that feed others, such as that of an embedding that is an output too."""
+    sources = [layer.source for head in heads for layer in head.layers]
+    upstream = {node.output[0] for node in needed_for(sources, model.graph.node)}
+    last = []
+    for head in heads:
+        outputs = {layer.node.output[0] for layer in head.layers}
+        if not outputs <= upstream:
+            last.append(head)
+    return last
 
 
-def _reads_whole_map(graph: TracedGraph, layer: NodeProto) -> bool:
-    """Return whether a convolution acts as a fully connected layer, as in LeNet."""
-    return _has_window(graph, layer) and graph.is_vector(layer.output[0])
+def _joined_inputs(heads: list[Tail], nodes: Nodes) -> str:
+    """Add the nodes that lay all that the heads read side by side."""
+    # Layers that read the same tensor share their features.
+    layers = {layer.source: layer for head in heads for layer in head.layers}
+    parts = [_input_features(layer, nodes) for layer in layers.values()]
+    for head in heads:
+        parts += [_as_matrix(name, nodes) for name in head.other_branches]
+    if len(parts) == 1:
+        return parts[0]
+    return nodes.add("Concat", *parts, axis=1)
 
 
-def _input_width(graph: TracedGraph, layer: NodeProto) -> int:
-    source = graph.source(layer)
-    if _reads_whole_map(graph, layer):
-        return graph.width(source)
-    channel_axis = 1 if layer.op_type in _CONVOLUTIONS else -1
-    return int(graph.value(source).shape[channel_axis])
-
-
-def _input_features(graph: TracedGraph, layer: NodeProto, nodes: Nodes) -> str:
+def _input_features(layer: Layer, nodes: Nodes) -> str:
     """Add the nodes that make a layer's input a float matrix, averaged over its positions."""
-    source = graph.source(layer)
-    tensor = source
-    if layer.op_type in _LAYERS_WITH_QUANTISED_INPUT:
-        integers, scale, zero_point = layer.input[:3]
+    tensor = layer.source
+    if layer.node.op_type in _LAYERS_WITH_QUANTISED_INPUT:
+        integers, scale, zero_point = layer.node.input[:3]
         tensor = nodes.add("DequantizeLinear", integers, scale, zero_point)
-    if graph.is_vector(source) or _reads_whole_map(graph, layer):
+    if layer.graph.is_vector(layer.source) or layer.reads_whole_map:
         return _as_matrix(tensor, nodes)
 
-    if layer.op_type not in _CONVOLUTIONS:
-        channel_axis = graph.value(source).ndim - 1
+    if not layer.is_convolution:
+        channel_axis = layer.graph.value(layer.source).ndim - 1
         tensor = nodes.add("Transpose", tensor, perm=[0, channel_axis, *range(1, channel_axis)])
     pooled = nodes.add("GlobalAveragePool", tensor)
     return _as_matrix(pooled, nodes)
@@ -262,11 +160,3 @@ def _input_features(graph: TracedGraph, layer: NodeProto, nodes: Nodes) -> str:
 def _as_matrix(tensor: str, nodes: Nodes) -> str:
     floats = nodes.add("Cast", tensor, to=TensorProto.FLOAT)
     return nodes.add("Flatten", floats)
-
-
-def _no_last_layer(node: NodeProto) -> ModelError:
-    return ModelError(
-        f"{option('new_head', True)} cannot find the last layer behind {node_title(node)}, and a "
-        "head that was fitted on old class scores would see little. Export the network up to its "
-        "pooled features, and give that file."
-    )

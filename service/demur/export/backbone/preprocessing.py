@@ -41,26 +41,33 @@ def stated_fields(published: dict[str, Any], options: dict[str, Any]) -> dict[st
         published: What the network's author states.
         options: What the user gave, which takes precedence.
     """
-    refitted = "fit" in options and options["fit"] != published.get("fit")
-    # The author's resize was meant for the author's size and fit.
-    stale = set()
-    if refitted or not options.keys().isdisjoint({"size", "resize", "resize_box"}):
-        stale |= {"resize", "resize_box"}
-    if refitted or "background" in options:
-        stale.add("padding")
-
-    fields = {name: value for name, value in published.items() if name not in stale}
-    if "size" in options and published.get("fit") == "pad" and not refitted:
-        # Only a picture that is fitted to a box is padded in the author's colour.
-        fields["resize_box"] = _height_and_width(options["size"])
-    fields |= options
-
+    fields = _without_stale_fields(published, options) | options
     if "size" in fields:
         fields["height"], fields["width"] = _height_and_width(fields.pop("size"))
-    for name in fields.keys() & {"mean", "std"}:
-        fields[name] = tuple(float(value) for value in np.ravel(fields[name]))
+    for name in ("mean", "std"):
+        if name in fields:
+            fields[name] = tuple(float(value) for value in np.ravel(fields[name]))
     if "resize" in fields:
         fields.setdefault("fit", "crop")
+    return fields
+
+
+def _without_stale_fields(published: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Return what the author states, except what was meant for a setting that the user changes."""
+    changes_fit = "fit" in options and options["fit"] != published.get("fit")
+    changes_size = any(name in options for name in ("size", "resize", "resize_box"))
+
+    fields = dict(published)
+    if changes_fit or changes_size:
+        fields.pop("resize", None)
+        fields.pop("resize_box", None)
+    if changes_fit or "background" in options:
+        fields.pop("padding", None)
+
+    still_pads = published.get("fit") == "pad" and not changes_fit
+    if still_pads and "size" in options:
+        # Only a picture that is fitted to a box is padded in the author's colour.
+        fields["resize_box"] = _height_and_width(options["size"])
     return fields
 
 
