@@ -14,7 +14,7 @@ from demur.datasets.example import Example
 from demur.errors import DataError
 from demur.images.sources import is_image_shape
 
-NPZ_ERRORS = (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error)
+_NPZ_ERRORS = (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error)
 """What NumPy raises for a file that is damaged, or is no archive."""
 
 # An IDX file holds these bytes, a byte for the rank, a big-endian length for each axis, and data.
@@ -24,16 +24,31 @@ _IDX_SHAPE_OFFSET = 4
 
 def read_npz(path: Path) -> list[Example]:
     """Read an archive with the array `images`, and maybe `labels`."""
+    images, labels = load_npz(path, "labels")
+    return _examples(path, images, labels)
+
+
+def load_npz(path: Path, *names: str) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """Return an archive's array `images`, and the first of some other arrays that it has.
+
+    Raises:
+        DataError: The archive is damaged, or its arrays have other names.
+    """
     try:
         with np.load(path, allow_pickle=False) as archive:
-            labels_may_be_misnamed = "labels" not in archive and len(archive) > 1
-            if "images" not in archive or labels_may_be_misnamed:
+            found = [name for name in names if name in archive]
+            may_be_misnamed = not found and len(archive) > 1
+            if "images" not in archive or may_be_misnamed:
                 raise DataError(
-                    f"{path} needs an array `images`, and maybe `labels`; it has {archive.files}."
+                    f"{path} needs an array `images`, and maybe `{names[0]}`; it has "
+                    f"{archive.files}."
                 )
-            return _examples(path, archive["images"], archive.get("labels"))
-    except NPZ_ERRORS as error:
-        raise DataError(f"{path} is not a readable .npz archive: {error}") from error
+            return archive["images"], archive[found[0]] if found else None
+    except _NPZ_ERRORS as error:
+        raise DataError(
+            f"{path} is not a readable .npz archive ({error}): save it again with numpy.savez, "
+            "from arrays of numbers or text."
+        ) from error
 
 
 def read_idx(path: Path) -> list[Example]:
@@ -58,7 +73,9 @@ def _read_idx_array(path: Path) -> NDArray[np.uint8]:
         values = np.frombuffer(data, np.uint8, offset=_IDX_SHAPE_OFFSET + shape.nbytes)
         return values.reshape(shape)
     except (OSError, ValueError, EOFError, IndexError, zlib.error) as error:
-        raise DataError(f"{path} is not a readable IDX file: {error}") from error
+        raise DataError(
+            f"{path} is not a readable IDX file ({error}): download it again."
+        ) from error
 
 
 def _examples(path: Path, images: NDArray[Any], labels: NDArray[Any] | None) -> list[Example]:

@@ -38,6 +38,8 @@ class Example:
     """Why the label may be no class. It matters only where the classes are named after labels."""
     enclosing_folder: str | None = None
     """The one folder that held all of a set. It is the label if it names a class."""
+    split: str | None = None
+    """The role that a table's column of splits gives the image, such as "training"."""
 
     @property
     def files(self) -> tuple[Path, ...]:

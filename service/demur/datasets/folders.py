@@ -11,11 +11,11 @@ from demur.datasets.example import Example
 from demur.datasets.label_files import Reader, annotate_from, find_label_files, label_from
 from demur.datasets.labels import FOREIGN, as_label, doubt_about_foreign, quote_some
 from demur.datasets.masks import PHOTO_FOLDER, refuse_masks
-from demur.datasets.selection import Exclusions, exclude_option
+from demur.datasets.selection import Exclusions
 from demur.datasets.split_names import parse_split_name, role_of, splits_among
 from demur.datasets.walking import entries, image_files
 from demur.errors import DataError
-from demur.system.spelling import option
+from demur.system.spelling import option, repeated_option
 
 _DATE = re.compile(r"(19|20)\d\d([-_.]?\d\d){0,2}")
 
@@ -136,7 +136,7 @@ def _refuse_loose_images(root: Path, files: Sequence[Path], label_files: Sequenc
     subfolders = sorted({_top_folder(root, file) for file in files if file.parent != root})
     remedy = (
         "Move those into a class folder or out of the set. If they are the set, leave the "
-        f"folders out with {exclude_option(*subfolders)}"
+        f"folders out with {repeated_option('exclude', *subfolders)}"
     )
     if label_files:
         remedy += f", or give {label_files[0]} instead of the folder"

@@ -37,6 +37,11 @@ def parts_of(data: Data) -> list[Part]:
     raise DataError("A set is a path, a list of demur.datasets.example.Example, or a list of sets.")
 
 
+def paths_in(data: Data) -> list[Path]:
+    """Return the paths of those sets in `data` that are on disk."""
+    return [Path(part) for part in parts_of(data) if not isinstance(part, list)]
+
+
 def join(examples: Iterable[Example]) -> list[Example]:
     """Return the examples in order, with those that name the same file merged into one.
 

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from demur.datasets.example import Example
 from demur.datasets.joining import file_identity, join
-from demur.datasets.label_text import comparison_key, same_label
+from demur.datasets.label_text import comparison_key
 from demur.datasets.labels import FOREIGN
 from demur.datasets.rows import TABLE_SUFFIXES
-from demur.datasets.selection import Exclusions, exclude_option
+from demur.datasets.selection import Exclusions
 from demur.datasets.split_names import role_of
 from demur.datasets.tables import Table
 from demur.datasets.walking import entries
 from demur.errors import DataError
+from demur.system.spelling import repeated_option
 
 _RECORD_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet")
 _TEXT_SUFFIXES = (".txt", ".json", ".ndjson", ".xml", ".yaml", ".yml")
@@ -36,11 +37,13 @@ def find_label_files(folder: Path, images: Sequence[Path], exclusions: Exclusion
     image_stems = {image.stem for image in images}
     label_files = []
     for file in entries(folder):
-        if not _could_hold_labels(file, image_stems):
+        suffix = file.suffix.lower()
+        if suffix not in _RECORD_SUFFIXES + _TEXT_SUFFIXES or not file.is_file():
             continue
-        if exclusions.leaves_out(file) or not file.is_file():
+        describes_one_image = file.stem in image_stems
+        if describes_one_image or _NOTICE.search(file.stem) or exclusions.leaves_out(file):
             continue
-        if file.suffix.lower() in _RECORD_SUFFIXES or _mentions_any(file, images):
+        if suffix in _RECORD_SUFFIXES or _mentions_any(file, images):
             label_files.append(file)
     # A spreadsheet that has been saved as a CSV is no rival to that.
     readable = {file.stem for file in label_files if file.suffix.lower() in TABLE_SUFFIXES}
@@ -78,7 +81,7 @@ def label_from(
         raise DataError(
             f"Any of {', '.join(map(str, files))} could hold the folder's labels: give the right "
             "one instead of the folder, or pass over the others, as with "
-            f"{exclude_option(*others)}."
+            f"{repeated_option('exclude', *others)}."
         )
 
     file = files[0]
@@ -87,7 +90,7 @@ def label_from(
     except DataError as error:
         raise DataError(
             f"{file} seems to hold the folder's labels, but cannot be used. {error} To use the "
-            f"images without it, pass {exclude_option(file.name)}."
+            f"images without it, pass {repeated_option('exclude', file.name)}."
         ) from error
     return _with_unlisted(file, rows, examples)
 
@@ -95,7 +98,7 @@ def label_from(
 def annotate_from(
     files: Sequence[Path], examples: list[Example], read: Reader, exclusions: Exclusions
 ) -> list[Example]:
-    """Return the images of class folders, with the groups and targets that label files give them.
+    """Return the images of class folders, with what label files add, such as groups.
 
     Raises:
         DataError: A label file contradicts the class folders.
@@ -111,17 +114,17 @@ def annotate_from(
             unlabelled = [Example(example.name, example.source) for example in examples]
             examples = _with_unlisted(file, rows, unlabelled)
             continue
-        _refuse_contradiction(file, rows, examples)
-        row_of = {_identity(row): row for row in rows}
-        examples = [_annotate(example, row_of.get(_identity(example))) for example in examples]
+        row_of = {_identity(row): row for row in join(rows)}
+        pairs = [(example, row_of.get(_identity(example))) for example in examples]
+        contradiction = _first_contradiction(pairs)
+        if contradiction is not None:
+            raise DataError(
+                f"{file} contradicts the class folders: it labels {contradiction.name} "
+                f"{contradiction.label!r}. Give that file instead of the folder, or keep to the "
+                f"folders with {repeated_option('exclude', file.name)}."
+            )
+        examples = [_annotate(example, row) for example, row in pairs]
     return examples
-
-
-def _could_hold_labels(file: Path, image_stems: set[str]) -> bool:
-    if file.suffix.lower() not in _RECORD_SUFFIXES + _TEXT_SUFFIXES:
-        return False
-    describes_one_image = file.stem in image_stems
-    return not (describes_one_image or _NOTICE.search(file.stem))
 
 
 def _mentions_any(file: Path, images: Sequence[Path]) -> bool:
@@ -203,31 +206,28 @@ def _count_classes(examples: list[Example]) -> int:
     return len({comparison_key(example.label) for example in examples if example.label} - {FOREIGN})
 
 
-def _refuse_contradiction(file: Path, rows: list[Example], examples: list[Example]) -> None:
-    """Raise a DataError unless the file's labels and the class folders correspond one to one."""
-    folder_of_image = {_identity(example): example.label for example in examples if example.label}
-    folders = set(folder_of_image.values())
-    row_of_pair = {}
-    for row in join(rows):
-        if row.label:
-            folder = folder_of_image[_identity(row)]
-            row_of_pair[row.label, folder] = row
+def _first_contradiction(pairs: list[tuple[Example, Example | None]]) -> Example | None:
+    """Return a row whose label does not go with the class folder of its image.
 
+    The file may call the classes otherwise, such as by number, if it has one label for each folder.
+    """
+    folders = {comparison_key(example.label) for example, _ in pairs if example.label}
     label_of_folder: dict[str, str] = {}
     folder_of_label: dict[str, str] = {}
-    for (label, folder), row in row_of_pair.items():
-        first_label = label_of_folder.setdefault(folder, label)
-        first_folder = folder_of_label.setdefault(label, folder)
-        one_to_one = same_label(first_label, label) and first_folder == folder
-        # The file may call the classes otherwise, such as by number, but may not swap them.
-        names_a_folder = any(same_label(label, name) for name in folders)
-        swapped = names_a_folder and not same_label(label, folder)
-        if swapped or not one_to_one:
-            raise DataError(
-                f"{file} contradicts the class folders: it labels {row.name} {label!r}. Give "
-                "that file instead of the folder, or keep to the folders with "
-                f"{exclude_option(file.name)}."
-            )
+    for example, row in pairs:
+        if row is None or row.label is None or example.label is None:
+            continue
+        label = comparison_key(row.label)
+        folder = comparison_key(example.label)
+        label_of_folder.setdefault(folder, label)
+        folder_of_label.setdefault(label, folder)
+
+        names_another_folder = label in folders and label != folder
+        folder_has_two_labels = label_of_folder[folder] != label
+        label_has_two_folders = folder_of_label[label] != folder
+        if names_another_folder or folder_has_two_labels or label_has_two_folders:
+            return row
+    return None
 
 
 def _annotate(example: Example, row: Example | None) -> Example:
@@ -235,8 +235,12 @@ def _annotate(example: Example, row: Example | None) -> Example:
         return example
     if row.label == FOREIGN:  # Under its folder's name, the image would become familiar.
         example = replace(example, label=FOREIGN, doubt=None)
-    target = example.target if row.target is None else row.target
-    return replace(example, group=row.group or example.group, target=target)
+    return replace(
+        example,
+        group=row.group or example.group,
+        target=example.target if row.target is None else row.target,
+        split=row.split or example.split,
+    )
 
 
 def _identity(example: Example) -> Hashable:

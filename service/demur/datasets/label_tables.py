@@ -7,6 +7,7 @@ from pathlib import Path
 from demur.datasets.cells import is_missing, refuse_several_labels, with_label
 from demur.datasets.example import Example
 from demur.datasets.label_text import normalised
+from demur.datasets.labels import quote_some
 from demur.datasets.rows import Row
 from demur.datasets.selection import Exclusions
 from demur.datasets.split_names import role_of
@@ -16,7 +17,11 @@ from demur.system.spelling import option
 
 # A table with these was written by --review-dir, whose other columns are for the reviewer.
 _REVIEW_HEADINGS = frozenset({"familiarity", "reasons", "version"})
-_SUBJECT_HEADINGS = ("diagnosis", "dx", "species", "breed")
+# Where no column has a label's own heading, the first of these to be found are taken.
+_LIKELY_HEADINGS = (
+    ("labelname", "categoryname", "diagnosis", "dx", "species", "breed"),
+    ("classid", "labelid", "categoryid", "classindex", "labelindex", "classidx"),
+)
 _YES = frozenset({"1", "true"})
 _NO = frozenset({"0", "false"})
 _ROBOFLOW_NO_CLASS = "Unlabeled"
@@ -26,7 +31,7 @@ log = logging.getLogger("demur")
 
 
 def read_table(path: Path, exclusions: Exclusions) -> list[Example]:
-    """Read a table of images, with their labels and groups if it has those.
+    """Read a table of images, with their labels, groups and splits if it has those.
 
     Raises:
         DataError: The columns are ambiguous, or a row has no image or several labels.
@@ -36,8 +41,8 @@ def read_table(path: Path, exclusions: Exclusions) -> list[Example]:
     label_column = None if class_columns else _label_column(table)
     examples = []
     for row in table.body:
-        image = table.image_in(row, table.file)
-        example = Example(str(image), image, group=table.group_in(row))
+        example = table.example_in(row)
+        image = example.files[0]
         if class_columns:
             labels = _marked_classes(table, row, class_columns)
         else:
@@ -50,7 +55,9 @@ def read_table(path: Path, exclusions: Exclusions) -> list[Example]:
             )
         examples.append(with_label(example, labels[0] if labels else ""))
     refuse_several_labels(examples)
-    if label_column is None and not class_columns and role_of(path.stem):
+
+    lists_splits = table.split is not None or role_of(path.stem) is not None
+    if lists_splits and label_column is None and not class_columns:
         return _labelled_by_folder(path, examples)
 
     marks = [example.missing_mark for example in examples if example.missing_mark]
@@ -83,7 +90,7 @@ def _one_hot_columns(table: Table) -> list[int]:
     """
     if not table.header or table.all_headed(*LABEL_HEADINGS):
         return []
-    others = table.filled - {table.file, table.group}
+    others = set(table.others)
     # A column headed `no` may number the rows, or may be a class.
     columns = sorted(others.union(table.all_headed("no")))
     binary = [column for column in columns if all(map(_is_binary, set(table.column(column))))]
@@ -91,7 +98,7 @@ def _one_hot_columns(table: Table) -> list[int]:
         return []
     if not others.issubset(binary):
         column = min(others.difference(binary))
-        row = next(row for row in table.body if not _is_binary(table.cell(row.cells, column)))
+        row = next(row for row in table.body if not _is_binary(row.cell(column)))
         raise DataError(
             f"{table.path} seems to have a column of 0 and 1 for each class, but line {row.line} "
             f"has {row.cells[column]!r} in column {column + 1}. Mend that cell or remove that "
@@ -111,8 +118,8 @@ def _mark(cell: str) -> str:
 
 
 def _marked_classes(table: Table, row: Row, columns: list[int]) -> list[str]:
-    marked = [column for column in columns if _mark(table.cell(row.cells, column)) in _YES]
-    names = [table.cell(table.header, column) for column in marked]
+    marked = [column for column in columns if _mark(row.cell(column)) in _YES]
+    names = [table.title(column) for column in marked]
     return [name for name in names if name != _ROBOFLOW_NO_CLASS]
 
 
@@ -120,18 +127,23 @@ def _labels_in(table: Table, row: Row, column: int | None) -> list[str]:
     """Return a row's label, with the cells after it if it is last and they have no heading."""
     is_last = column == len(table.header) - 1
     surplus = row.cells[len(table.header) :] if is_last else []
-    return [table.cell(row.cells, column), *filter(None, surplus)]
+    return [row.cell(column), *filter(None, surplus)]
 
 
 def _label_column(table: Table) -> int | None:
     """Return the column that is headed as labels, or else the only one that could hold them."""
+    if table.headed("split") in table.others:
+        cells = set(table.column(table.all_headed("split")[0]))
+        raise DataError(
+            f"{table.path}: the column `split` holds {quote_some(cells)}, which does not say what "
+            "each row is for. Write train, val or test there, or rename the column to use all rows."
+        )
     headed = table.all_headed("label") or table.all_headed(*LABEL_HEADINGS)
-    others = sorted(table.filled - {table.file, table.group})
-    candidates = headed or table.all_headed(*_SUBJECT_HEADINGS) or _without_box(table, others)
+    candidates = headed or _likely_label_columns(table)
     if not candidates:
         return None
     if len(candidates) > 1:
-        titles = [table.cell(table.header, column) or column + 1 for column in candidates]
+        titles = [table.title(column) for column in candidates]
         raise DataError(
             f"{table.path}: any of the columns {titles} could hold the labels: give it a header "
             "that calls just one of them `label`. For numbers to predict, use "
@@ -140,14 +152,9 @@ def _label_column(table: Table) -> int | None:
 
     chosen = candidates[0]
     if table.header and not headed:
-        heading = table.cell(table.header, chosen)
-        log.warning("%s: the column %r is taken for the labels.", table.path, heading)
-    unused = [
-        heading
-        for column, heading in enumerate(table.header)
-        if column in others and column != chosen
-    ]
-    if unused and not _REVIEW_HEADINGS.issubset(table.header):
+        log.warning("%s: the column %r is taken for the labels.", table.path, table.title(chosen))
+    unused = [table.title(column) for column in table.others if column != chosen]
+    if unused and table.header and not _REVIEW_HEADINGS.issubset(table.header):
         log.warning(
             "%s: the columns %s are not used; only `group` ties images together.",
             table.path,
@@ -156,8 +163,14 @@ def _label_column(table: Table) -> int | None:
     return chosen
 
 
-def _without_box(table: Table, columns: list[int]) -> list[int]:
-    """Return the columns without a bounding box that follows a name, as in Tiny ImageNet."""
+def _likely_label_columns(table: Table) -> list[int]:
+    """Return the columns that could hold the labels, where none is headed so."""
+    for headings in _LIKELY_HEADINGS:
+        columns = table.all_headed(*headings)
+        if columns:
+            return columns
+    # In Tiny ImageNet, a bounding box follows the label.
+    columns = table.others
     numeric = [column for column in columns if all(map(str.isdecimal, table.column(column)))]
     if len(numeric) == _BOX_COLUMNS and numeric == columns[1:]:
         return columns[:1]

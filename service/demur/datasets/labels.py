@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from demur.datasets.example import Example
 from demur.datasets.label_text import cleaned, comparison_key, normalised
+from demur.datasets.splits import count_groups
 from demur.system.text import printable
 
 UNLABELLED = -1
@@ -59,9 +60,7 @@ def class_counts(examples: Sequence[Example]) -> str:
 
     total = f"{len(examples):,} images"
     if any(example.group for example in examples):
-        # An image without a group is a group of its own.
-        groups = {example.group or example for example in examples}
-        total += f" in {len(groups):,} groups"
+        total += f" in {count_groups(examples):,} groups"
     return printable(f"{total}: {', '.join(entries)}")
 
 

@@ -1,20 +1,30 @@
-"""Find the splits of a data set that keeps a folder, a table or a zip for each."""
+"""Find the splits of a data set: a folder, a table or a zip for each, or a column in a table."""
 
 import logging
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from demur.datasets.example import Example
-from demur.datasets.joining import Data, Part, parts_of
+from demur.datasets.joining import Data, Part, parts_of, paths_in
 from demur.datasets.label_text import comparison_key
 from demur.datasets.labels import FOREIGN, quote_some
 from demur.datasets.rows import TABLE_SUFFIXES
-from demur.datasets.split_names import SplitName, parse_split_name, role_of, splits_among
+from demur.datasets.split_names import (
+    UNASSIGNED,
+    SplitName,
+    parse_split_name,
+    role_of,
+    splits_among,
+)
 from demur.datasets.walking import entries
 from demur.datasets.zips import locate
 from demur.errors import DataError
-from demur.system.spelling import on_command_line, option
+from demur.system.spelling import repeated_option
+
+# The splits that each use of a set takes from a column of splits, the best first.
+FOR_FITTING = ("training", "both", UNASSIGNED, "validation")
+FOR_CALIBRATION = ("validation", "test", UNASSIGNED, "both")
+FOR_EVALUATION = ("test", "validation", UNASSIGNED, "both")
 
 _FOLDER = ""
 _KINDS = (_FOLDER, *TABLE_SUFFIXES, ".zip")
@@ -41,15 +51,28 @@ def find_validation_set(data: Data, calibration: Data | None) -> tuple[Data, Dat
     return parts, _beside_training(parts, "validation") or None
 
 
-def advice_on_test_set(data: Data) -> str:
-    """Return a sentence on how to calibrate with the test split beside `data`, if it has one."""
-    tests = _beside_training(parts_of(data), "test")
+def best_split(examples: list[Example], roles: Sequence[str]) -> list[Example]:
+    """Return the images of the first role that any has, and those of sets without splits."""
+    present = {example.split for example in examples}
+    role = next((role for role in roles if role in present), None)
+    if role is None:
+        return examples
+    chosen = [example for example in examples if example.split in (role, None)]
+    log.info("The %s split is taken: %d of the %d images.", role, len(chosen), len(examples))
+    return chosen
+
+
+def advice_on_test_set(data: Data, examples: Sequence[Example]) -> str:
+    """Return a sentence on how to calibrate with a set's test split, if it has one."""
+    tests = _beside_training(data, "test")
+    if any(example.split == "test" for example in examples):
+        tests = paths_in(data)
     if not tests:
         return ""
     return (
-        f" There is a test split, which is used only if you name it: add {_calibrating_on(tests)}"
-        " to calibrate on it. It is then no longer a fair test of the bundle, and must have "
-        "labels if an error rate is to be promised."
+        " There is a test split, which is used only if you name it: add "
+        f"{repeated_option('calibration', *tests)} to calibrate on it. It is then no longer a fair "
+        "test of the bundle, and must have labels if an error rate is to be promised."
     )
 
 
@@ -72,7 +95,7 @@ def can_calibrate(
     if not expected or not expected.keys().isdisjoint(found):
         return True
 
-    paths = [Path(part) for part in parts_of(validation) if not isinstance(part, list)]
+    paths = paths_in(validation)
     has = f"the labels {quote_some(found.values())}" if found else "no labels"
     cause = (
         f"{', '.join(map(str, paths))} is laid out differently from the training split: its "
@@ -83,20 +106,13 @@ def can_calibrate(
         return False
     raise DataError(
         f"{cause} Sort it into the same class folders, or put a CSV with the columns `path` and "
-        f"`label` in it. To use it as it is, add {_calibrating_on(paths)}"
+        f"`label` in it. To use it as it is, add {repeated_option('calibration', *paths)}"
     )
 
 
 def _classes(examples: Sequence[Example]) -> dict[str, str]:
     labels = {example.label for example in examples if example.label} - {FOREIGN}
     return {comparison_key(label): label for label in labels}
-
-
-def _calibrating_on(paths: Sequence[Path]) -> str:
-    names = [str(path) for path in paths]
-    if on_command_line():
-        return " ".join(option("calibration", shlex.quote(name)) for name in names)
-    return option("calibration", names)
 
 
 def _training_part(part: Part) -> Part:
@@ -106,24 +122,25 @@ def _training_part(part: Part) -> Part:
     folder = Path(part)
     for _ in range(_DEEPEST_WRAPPING):
         on_disk = locate(folder).path
-        found = [_training_among(_of_kind(on_disk, kind), kind) for kind in _KINDS]
+        found = [_training_in(on_disk, kind) for kind in _KINDS]
         forms = [folder / path.name for path in found if path is not None]
         if forms:
             training = max(forms, key=lambda path: _sibling(path, "validation") is not None)
             log.info("%s holds splits, of which %s is fitted.", folder, training.name)
             return training
         # Unpacking often leaves a set inside a folder or two.
-        subfolders = _of_kind(on_disk, _FOLDER)
+        subfolders = list(_of_kind(on_disk, _FOLDER))
         if len(subfolders) > 1:
-            subfolders = [path for path in subfolders if path.name.lower() in _DATA_FOLDERS]
+            subfolders = [name for name in subfolders if name.lower() in _DATA_FOLDERS]
         if len(subfolders) != 1:
             break
-        folder /= subfolders[0].name
+        folder /= subfolders[0]
     return part
 
 
-def _training_among(paths: list[Path], kind: str) -> Path | None:
-    by_name = {path.name.removesuffix(path.suffix if kind else ""): path for path in paths}
+def _training_in(folder: Path, kind: str) -> Path | None:
+    """Return a folder's training split of one kind, if it has just one."""
+    by_name = _of_kind(folder, kind)
     splits = splits_among(by_name)
     if kind in TABLE_SUFFIXES and len(splits) < 2:  # It is the folder's label file.
         return None
@@ -134,9 +151,9 @@ def _training_among(paths: list[Path], kind: str) -> Path | None:
     return None
 
 
-def _beside_training(parts: Sequence[Part], role: str) -> list[Path]:
+def _beside_training(data: Data, role: str) -> list[Path]:
     """Return the splits with a role that lie beside the training splits among some sets."""
-    paths = [Path(part) for part in parts if not isinstance(part, list)]
+    paths = paths_in(data)
     fitted = {path.resolve() for path in paths}
     siblings = [_sibling(path, role) for path in paths]
     return [path for path in siblings if path is not None and path.resolve() not in fitted]
@@ -151,13 +168,15 @@ def _sibling(training: Path, role: str) -> Path | None:
     if split is None or split.role != "training" or kind not in _KINDS:
         return None
     wanted = SplitName(role, split.subject)
-    for path in _of_kind(parent, kind):
-        if parse_split_name(path.stem if kind else path.name) == wanted:
+    for name, path in _of_kind(parent, kind).items():
+        if parse_split_name(name) == wanted:
             return training.parent / path.name
     return None
 
 
-def _of_kind(folder: Path, kind: str) -> list[Path]:
+def _of_kind(folder: Path, kind: str) -> dict[str, Path]:
+    """Return a folder's subfolders by their names, or its files of one suffix by their stems."""
     if kind == _FOLDER:
-        return [path for path in entries(folder) if path.is_dir()]
-    return [path for path in entries(folder) if path.suffix.lower() == kind and path.is_file()]
+        return {path.name: path for path in entries(folder) if path.is_dir()}
+    files = [path for path in entries(folder) if path.suffix.lower() == kind]
+    return {file.stem: file for file in files if file.is_file()}

@@ -13,10 +13,11 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from urllib.parse import unquote
 
-from demur.datasets.selection import Exclusions, exclude_option
+from demur.datasets.selection import Exclusions
 from demur.datasets.split_names import role_of
 from demur.datasets.walking import has_image_suffix, walk
 from demur.errors import DataError
+from demur.system.spelling import repeated_option
 
 _TABLES_FOLDER = re.compile(r"meta(data)?|annotations?|labels?|lists?|splits?|csvs?", re.IGNORECASE)
 _URL = re.compile(r"\w\w+://|/data/(upload|local-files)/")
@@ -147,7 +148,8 @@ class ImageFinder:
         glob = differing[0] if differing else f"*{second.suffix}"
         raise DataError(
             f"{name!r} in {self._table} could be {first} or {second}. Write whole paths in the "
-            f"table, or leave out the images that it does not mean, as with {exclude_option(glob)}."
+            "table, or leave out the images that it does not mean, as with "
+            f"{repeated_option('exclude', glob)}."
         )
 
 

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from demur.datasets.selection import exclude_option
 from demur.errors import DataError
+from demur.system.spelling import repeated_option
 
 PHOTO_FOLDER = re.compile(r"(jpeg)?(images?|imgs?|photos?)", flags=re.IGNORECASE)
 
@@ -32,7 +32,7 @@ def refuse_masks(root: Path, files: Sequence[Path]) -> None:
         return
 
     globs = sorted(set(masks.values()))
-    remedy = f"Leave them out with {exclude_option(*globs)}"
+    remedy = f"Leave them out with {repeated_option('exclude', *globs)}"
     photos = [file for file in files if file not in masks]
     lost = [photo for photo in photos if any(photo.match(glob) for glob in globs)]
     if lost:
@@ -104,14 +104,9 @@ def _stems_by_folder(files: Sequence[Path]) -> defaultdict[Path, set[str]]:
 
 def _contents_by_folder(root: Path, files: Sequence[Path]) -> dict[Path, list[Path]]:
     """Return the files that each folder below the root holds, at any depth."""
-    direct: dict[Path, list[Path]] = defaultdict(list)
+    contents = defaultdict(list)
     for file in files:
-        direct[file.parent].append(file)
-
-    contents = {folder: list(held) for folder, held in direct.items()}
-    for folder, held in direct.items():
-        for above in folder.parents:
-            if above.is_relative_to(root):
-                contents.setdefault(above, []).extend(held)
-    contents.pop(root, None)
+        depth = len(file.parent.parts) - len(root.parts)
+        for folder in file.parents[:depth]:
+            contents[folder].append(file)
     return contents

@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.datasets.arrays import NPZ_ERRORS
+from demur.datasets.arrays import load_npz
 from demur.datasets.cells import is_missing
 from demur.datasets.example import Example, Target
 from demur.datasets.joining import Data
@@ -101,15 +102,11 @@ def _parse_flo(data: bytes) -> NDArray[np.float32]:
 
 
 def _read_npz(path: Path) -> list[Example]:
+    images, stored = load_npz(path, "targets", "labels")
     try:
-        with np.load(path, allow_pickle=False) as archive:
-            images = archive["images"]
-            stored = archive.get("targets", archive.get("labels"))
-            targets = [None] * len(images) if stored is None else stored.astype(np.float32)
-    except (KeyError, *NPZ_ERRORS) as error:
-        raise DataError(
-            f"{path} is not an .npz of `images` and numeric `targets`: {error}"
-        ) from error
+        targets = [None] * len(images) if stored is None else stored.astype(np.float32)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"The targets in {path} must be numbers: {error}.") from error
 
     paired = images.ndim >= 4 and images.shape[1] == 2
     frame_shape = images.shape[2:] if paired else images.shape[1:]
@@ -129,36 +126,31 @@ def _read_npz(path: Path) -> list[Example]:
 
 
 def _read_table(table: Table, headings: Sequence[str] | None) -> list[Example]:
-    frame_columns = [table.file]
     second_frame = table.headed("path2")
-    if second_frame is not None:
-        frame_columns.append(second_frame)
-    target_columns = [] if headings is None else _target_columns(table, headings, frame_columns)
+    others = [column for column in table.others if column != second_frame]
+    target_columns = [] if headings is None else _target_columns(table, headings, others)
     decimal_comma = _has_decimal_commas(table, target_columns)
 
     examples = []
     for row in table.body:
-        files = tuple(table.image_in(row, column) for column in frame_columns)
-        source = files if len(files) > 1 else files[0]
-        cells = [table.cell(row.cells, column) for column in target_columns]
-        if any(as_label(cell) == FOREIGN for cell in cells):
-            label = FOREIGN
-            target = None
+        example = table.example_in(row)
+        if second_frame is not None:
+            example = replace(example, source=(*example.files, table.image_in(row, second_frame)))
+        cells = [row.cell(column) for column in target_columns]
+        if FOREIGN in map(as_label, cells):
+            examples.append(replace(example, label=FOREIGN))
         else:
-            label = None
             target = _parse_target(table, row, cells, decimal_comma)
-        group = table.group_in(row)
-        examples.append(Example(str(files[0]), source, label, group, target))
+            examples.append(replace(example, target=target))
     return examples
 
 
-def _target_columns(table: Table, headings: Sequence[str], frame_columns: list[int]) -> list[int]:
-    """Return the columns with these headings, or else the only ones that could hold targets."""
+def _target_columns(table: Table, headings: Sequence[str], others: list[int]) -> list[int]:
+    """Return the columns with these headings, or else those of `others` that must be meant."""
     found = [table.headed(heading) for heading in headings]
     if found and None not in found:
         return [column for column in found if column is not None]
     generic = table.headed("target", "label")
-    others = sorted(table.filled - {*frame_columns, table.group})
     # Beside other columns, a heading that is missing may be a misspelling of one of those.
     outputs_are_named = not all(heading.isdecimal() for heading in headings)
     if generic is not None and (others == [generic] or not outputs_are_named):
@@ -173,29 +165,18 @@ def _target_columns(table: Table, headings: Sequence[str], frame_columns: list[i
         problem = f"does not have all of the columns {quote_some(headings)}"
     else:
         problem = "has several columns"
-    titles = [_title(table, column) for column in others]
+    titles = [table.title(column) for column in others]
     raise DataError(
         f"{table.path} {problem}: name those that the network predicts, in its order, with "
         f"{option('target')}. It has {quote_some(titles)}."
     )
 
 
-def _title(table: Table, column: int) -> str:
-    if column < len(table.header):
-        return table.header[column]
-    return f"column {column + 1}"
-
-
 def _has_decimal_commas(table: Table, columns: list[int]) -> bool:
     """Return whether commas are decimal marks: semicolons part the cells, and none has a point."""
-    if table.delimiter != ";":
-        return False
-    for row in table.body:
-        for column in columns:
-            cell = table.cell(row.cells, column)
-            if "." in cell and _NUMBER.fullmatch(_with_ascii_minus(cell)):
-                return False
-    return True
+    cells = [_with_ascii_minus(cell) for column in columns for cell in table.column(column)]
+    has_points = any("." in cell and _NUMBER.fullmatch(cell) for cell in cells)
+    return table.delimiter == ";" and not has_points
 
 
 def _parse_target(table: Table, row: Row, cells: list[str], decimal_comma: bool) -> Target | None:

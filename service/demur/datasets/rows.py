@@ -26,6 +26,12 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
 
+    def cell(self, column: int | None) -> str:
+        """Return the text in a column. It is empty if the row has no such column."""
+        if column is None or column >= len(self.cells):
+            return ""
+        return self.cells[column]
+
 
 def read_rows(path: Path, is_image: CellTest, exists: CellTest) -> tuple[list[Row], str]:
     """Return the rows that are not empty, and the delimiter. JSON's keys make a first row.

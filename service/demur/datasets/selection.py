@@ -7,7 +7,6 @@ reached through its folder, through a folder above, or through a table.
 import logging
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from pathlib import Path
 from demur.datasets.example import Example
 from demur.datasets.labels import FOREIGN
 from demur.errors import DataError
-from demur.system.spelling import on_command_line, option
+from demur.system.spelling import option, repeated_option
 
 log = logging.getLogger("demur")
 
@@ -67,18 +66,12 @@ class Exclusions:
     def log_counts(self, set_name: str) -> None:
         """Log how many files each glob has left out, so that a mistyped one shows."""
         for glob, files in self._matched.items():
-            if not files:
-                log.info("%s matches no file in %s.", exclude_option(glob), set_name)
-                continue
-            count = "1 file" if len(files) == 1 else f"{len(files):,} files"
-            log.info("%s leaves out %s of %s.", exclude_option(glob), count, set_name)
-
-
-def exclude_option(*globs: str) -> str:
-    """Spell the option that excludes these globs, so that it can be pasted from a message."""
-    if on_command_line():
-        return " ".join(option("exclude", shlex.quote(glob)) for glob in globs)
-    return option("exclude", list(globs))
+            spelt = repeated_option("exclude", glob)
+            if files:
+                count = "1 file" if len(files) == 1 else f"{len(files):,} files"
+                log.info("%s leaves out %s of %s.", spelt, count, set_name)
+            else:
+                log.info("%s matches no file in %s.", spelt, set_name)
 
 
 def with_group(example: Example, root: Path, pattern: re.Pattern[str]) -> Example:

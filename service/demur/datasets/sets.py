@@ -14,6 +14,7 @@ from demur.datasets.label_tables import read_table
 from demur.datasets.labels import FOREIGN
 from demur.datasets.rows import TABLE_SUFFIXES
 from demur.datasets.selection import EVERYTHING, Exclusions, Selection, with_group
+from demur.datasets.split_names import UNASSIGNED
 from demur.datasets.walking import entries, has_image_suffix
 from demur.datasets.zips import locate
 from demur.errors import DataError
@@ -131,7 +132,7 @@ def _refuse_packed_images(folder: Path) -> None:
     below = [file for subfolder in entries(folder) for file in entries(subfolder)]
     for file in entries(folder) + below:
         suffix = file.suffix.lower()
-        if suffix in (".zip", ".npz") or _IDX_IMAGES.fullmatch(file.name):
+        if suffix in (".zip", ".npz"):
             raise DataError(f"There are no images in {folder}, but it holds {file}: name that.")
         if suffix in _REMEDIES and _REMEDIES[suffix] != _SAVE_AS_CSV:
             raise DataError(
@@ -142,11 +143,7 @@ def _refuse_packed_images(folder: Path) -> None:
 def _selected(
     found: list[Example], name: str, root: Path, exclusions: Exclusions, selection: Selection
 ) -> list[Example]:
-    examples = []
-    for example in found:
-        left_out = [file for file in example.files if exclusions.leaves_out(file)]
-        if not left_out:
-            examples.append(example)
+    examples = [example for example in found if not any(map(exclusions.leaves_out, example.files))]
     exclusions.log_counts(name)
 
     if not examples and selection.exclude:
@@ -155,10 +152,21 @@ def _selected(
         )
     if not examples:
         raise DataError(f"There are no images in {name}.")
+    examples = _with_whole_splits(examples)
     if selection.group_by is None:
         return examples
     pattern = re.compile(selection.group_by)
     return [with_group(example, root, pattern) for example in examples]
+
+
+def _with_whole_splits(examples: list[Example]) -> list[Example]:
+    """Give a split to all of one set's images, or to none if they would all have the same."""
+    splits = {example.split for example in examples}
+    if splits == {None}:
+        return examples
+    if len(splits) == 1:  # The user has named that split, as with test.csv.
+        return [replace(example, split=None) for example in examples]
+    return [replace(example, split=example.split or UNASSIGNED) for example in examples]
 
 
 def _in_enclosing_class(example: Example, labels: set[str | None]) -> Example:

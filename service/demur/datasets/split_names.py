@@ -3,6 +3,10 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
+
+UNASSIGNED = "unassigned"
+"""The role of an image that is in none of its set's splits."""
 
 _ROLES = {
     **dict.fromkeys(("train", "training", "trn"), "training"),
@@ -48,6 +52,7 @@ def parse_split_name(name: str) -> SplitName | None:
     return SplitName(roles[0], tuple(subject))
 
 
+@lru_cache
 def role_of(name: str) -> str | None:
     """Return "training", "validation", "test" or "both" for a split's name, and otherwise None."""
     split = parse_split_name(name)

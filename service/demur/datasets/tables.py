@@ -1,13 +1,15 @@
-"""Find a table's header, and its columns of images and groups."""
+"""Find a table's header, and its columns of images, groups and splits."""
 
 import re
 from functools import cached_property
 from pathlib import Path
 
 from demur.datasets.cells import is_missing
+from demur.datasets.example import Example
 from demur.datasets.locating import ImageFinder, is_file, without_query
 from demur.datasets.rows import ROWS_SAMPLED, CellTest, Row, read_rows
 from demur.datasets.selection import Exclusions
+from demur.datasets.split_names import UNASSIGNED, role_of, splits_among
 from demur.datasets.walking import entries, has_image_suffix
 from demur.errors import DataError
 
@@ -16,6 +18,8 @@ LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target",
 _PATH_HEADINGS = ("path", "file", "filename", "filepath", "image")
 _ID_HEADINGS = ("imageid", "imagename", "imgid", "idcode", "id")
 _GROUP_HEADINGS = ("group", "groups", "groupid", "groupname")
+_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "usage")
+_MOST_SPLITS = 10
 _ROW_NUMBER_HEADINGS = ("", "index", "no", "row", "unnamed0")
 _LABEL_STUDIO_HEADINGS = ("annotationid", "annotator", "createdat", "updatedat", "leadtime")
 
@@ -64,15 +68,34 @@ class Table:
         self.group = self.headed(*_GROUP_HEADINGS)
 
     @cached_property
-    def filled(self) -> set[int]:
-        """The columns that hold anything, except row numbers and a tool's own records."""
+    def split(self) -> int | None:
+        """The column that says which rows are for training, validation and testing, if any does."""
+        for column in sorted(self._filled - set(self.all_headed(*LABEL_HEADINGS))):
+            names = set(self.column(column)) - {""}
+            if len(names) > _MOST_SPLITS:
+                continue
+            if column in self.all_headed(*_SPLIT_HEADINGS) and any(map(role_of, names)):
+                return column
+            # Under any other heading, one name such as `train` is a class.
+            if len(splits_among(names)) > max(1, len(names) / 2):
+                return column
+        return None
+
+    @property
+    def others(self) -> list[int]:
+        """The columns that could hold labels or targets, in order."""
+        return sorted(self._filled - {self.split})
+
+    @cached_property
+    def _filled(self) -> set[int]:
+        """The columns that hold anything but images, groups, row numbers and a tool's records."""
         filled: set[int] = set()
         for row in self.body:
             filled.update(column for column, cell in enumerate(row.cells) if cell)
         ignored = self.all_headed(*_ROW_NUMBER_HEADINGS, *_ID_HEADINGS)
         if self.all_headed("annotation_id"):
             ignored += self.all_headed(*_LABEL_STUDIO_HEADINGS, "agreement")
-        return filled - set(ignored)
+        return filled - {self.file, self.group, *ignored}
 
     def all_headed(self, *names: str) -> list[int]:
         """Return the columns with any of these headings, whatever their case and punctuation."""
@@ -84,20 +107,22 @@ class Table:
         columns = self.all_headed(*names)
         return columns[0] if columns else None
 
-    def cell(self, cells: list[str], column: int | None) -> str:
-        """Return a row's text in a column. It is empty if the row has no such column."""
-        if column is None or column >= len(cells):
-            return ""
-        return cells[column]
+    def title(self, column: int) -> str:
+        """Return a column's heading, or its place if it has none."""
+        return Row(0, self.header).cell(column) or f"column {column + 1}"
 
     def column(self, column: int) -> list[str]:
         """Return each row's text in a column."""
-        return [self.cell(row.cells, column) for row in self.body]
+        return [row.cell(column) for row in self.body]
 
-    def group_in(self, row: Row) -> str | None:
-        """Return a row's group, if it has one."""
-        group = self.cell(row.cells, self.group)
-        return None if is_missing(group) else group
+    def example_in(self, row: Row) -> Example:
+        """Return a row's image, with its group and its split. It raises as `image_in` does."""
+        image = self.image_in(row, self.file)
+        group = None if is_missing(row.cell(self.group)) else row.cell(self.group)
+        split = None
+        if self.split is not None:
+            split = role_of(row.cell(self.split)) or UNASSIGNED
+        return Example(str(image), image, group=group, split=split)
 
     def image_in(self, row: Row, column: int) -> Path:
         """Return the image file in a row's cell.
@@ -107,7 +132,7 @@ class Table:
         """
         if column not in self._files:
             self._files[column] = self._finder.find(self.column(column))
-        name = self.cell(row.cells, column)
+        name = row.cell(column)
         file = self._files[column][name]
         lacks_suffix = self._has_suffixes and not _is_image_name(name)
         if not name or (lacks_suffix and not is_file(file)):
@@ -140,7 +165,7 @@ class Table:
         unlikely = self.all_headed(*_ROW_NUMBER_HEADINGS, *LABEL_HEADINGS)
         ranks = {}
         for column in range(max(len(row.cells) for row in sample)):
-            cells = {self.cell(row.cells, column) for row in sample}
+            cells = {row.cell(column) for row in sample}
             known = [cell for cell in cells if self._finder.knows(cell)]
             if known and column not in unlikely:
                 ranks[column] = (column in named, len(known))

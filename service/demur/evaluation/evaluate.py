@@ -10,6 +10,7 @@ from demur.bundle.store import read_bundle
 from demur.datasets.example import Example
 from demur.datasets.joining import Data
 from demur.datasets.labels import FOREIGN
+from demur.datasets.layouts import FOR_EVALUATION, best_split
 from demur.datasets.selection import Selection
 from demur.errors import DataError, DemurError
 from demur.evaluation import regression
@@ -59,6 +60,7 @@ def evaluate_bundle(
     evaluator = EVALUATORS[opened.manifest.task]
 
     examples = evaluator.open_familiar(opened.manifest, data, target, Selection(exclude, group_by))
+    examples = best_split(examples, FOR_EVALUATION)
     familiar, labelled_foreign = _split_foreign(examples)
     foreign_sets = _open_foreign_sets(evaluator, foreign, Selection(exclude))
     if labelled_foreign:

@@ -1,10 +1,9 @@
 """Read the answers that were served, as the tables of `--review-dir` recorded them."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from demur.datasets.joining import Data, parts_of
-from demur.datasets.rows import TABLE_SUFFIXES
+from demur.datasets.joining import Data, paths_in
+from demur.datasets.rows import TABLE_SUFFIXES, Row
 from demur.datasets.tables import Table
 
 
@@ -29,25 +28,22 @@ def read_served_answers(data: Data) -> list[ServedAnswer]:
         DataError: A table cannot be read.
     """
     answers = []
-    for part in parts_of(data):
-        if isinstance(part, list):
-            continue
-        path = Path(part)
+    for path in paths_in(data):
         if not path.is_file() or path.suffix.lower() not in TABLE_SUFFIXES:
             continue
         table = Table(path)
         if table.all_headed("reasons") and table.all_headed("version"):
-            answers += [_answer(table, cells) for _, cells in table.body]
+            answers += [_answer(table, row) for row in table.body]
     return answers
 
 
-def _answer(table: Table, cells: list[str]) -> ServedAnswer:
+def _answer(table: Table, row: Row) -> ServedAnswer:
     def cell(heading: str) -> str:
-        return table.cell(cells, table.headed(heading))
+        return row.cell(table.headed(heading))
 
-    surplus_cells = cells[len(table.header) :]
+    surplus_cells = row.cells[len(table.header) :]
     return ServedAnswer(
-        image=str(table.beside(table.cell(cells, table.file))),
+        image=str(table.beside(row.cell(table.file))),
         predicted=cell("predicted"),
         confidence=cell("confidence"),
         accepted=not cell("reasons"),

@@ -17,6 +17,7 @@ from demur.graph.inputs import PIXELS, network_input
 from demur.graph.symbols import Symbol
 from demur.graph.wiring import attributes_of, inputs_of, node_title, producers_of, varying_tensors
 from demur.runtime.mc_dropout import PASSES
+from demur.system.spelling import option
 
 MASKS = "demur/masks"
 
@@ -59,7 +60,10 @@ def dropout_addition(
     if head:
         channel_axes[target] = 1
     if not channel_axes:
-        raise ModelError("MC dropout needs a network of at least two layers with fixed weights.")
+        raise ModelError(
+            "MC dropout needs a network of at least two layers with fixed weights: give one that "
+            "has a hidden layer."
+        )
 
     if not layers:
         share = math.ceil(_DEFAULT_SHARE_OF_LAYERS * len(channel_axes))
@@ -223,7 +227,10 @@ class _PassBuilder:
     def _repeat(self, node: NodeProto, inputs: list[str]) -> None:
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
         if has_subgraph:
-            raise ModelError(f"MC dropout cannot repeat the {node_title(node)}.")
+            raise ModelError(
+                f"MC dropout cannot repeat the {node_title(node)}. Keep to the layers after it "
+                f"with a smaller {option('dropout_layers')}, or export the network without it."
+            )
         outputs = self._nodes.repeat(node, inputs)
         self._per_pass_names.update(zip(node.output, outputs, strict=True))
         # Messages call the copy by its original's name.

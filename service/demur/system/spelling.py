@@ -1,5 +1,6 @@
 """Name an option as its caller spelt it: `--max-error` in a shell, and `max_error` in Python."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -43,6 +44,14 @@ def options(**values: object) -> str:
     """Spell several options with their values, ready to be pasted into a command or a call."""
     separator = " " if on_command_line() else ", "
     return separator.join(option(keyword, value) for keyword, value in values.items())
+
+
+def repeated_option(keyword: str, *values: object) -> str:
+    """Spell an option that is given once for each path or glob, ready to be pasted."""
+    texts = [str(value) for value in values]
+    if on_command_line():
+        return " ".join(option(keyword, shlex.quote(text)) for text in texts)
+    return option(keyword, texts)
 
 
 def _as_flag(keyword: str, value: object) -> str:

@@ -9,7 +9,14 @@ from demur.datasets.classes import Classes
 from demur.datasets.example import Example
 from demur.datasets.joining import Data
 from demur.datasets.labels import FOREIGN, UNLABELLED, class_counts
-from demur.datasets.layouts import advice_on_test_set, can_calibrate, find_validation_set
+from demur.datasets.layouts import (
+    FOR_CALIBRATION,
+    FOR_FITTING,
+    advice_on_test_set,
+    best_split,
+    can_calibrate,
+    find_validation_set,
+)
 from demur.errors import DataError
 from demur.system.spelling import option
 
@@ -78,18 +85,26 @@ def open_sets(
         DataError: A set cannot be read, or there are no images that the network never saw.
     """
     data, validation = find_validation_set(data, calibration)
-    examples = read(data)
+    listed = read(data)
+    examples = best_split(listed, FOR_FITTING)
+    if calibration is not None:
+        return Sets(examples, best_split(read(calibration), FOR_CALIBRATION))
+
+    fitted = set(examples)
+    held_out = [row for row in listed if row.split == "validation" and row not in fitted]
     if validation is not None:
-        held_out = read(validation)
-        if calibration is not None or can_calibrate(validation, held_out, examples, unseen):
-            return Sets(examples, held_out)
+        beside = best_split(read(validation), FOR_CALIBRATION)
+        if can_calibrate(validation, beside, examples, unseen):
+            held_out += beside
+    if held_out:
+        return Sets(examples, held_out)
     if unseen:
         return Sets(examples, None)
     raise DataError(
         "Calibration needs images that the network never saw; on its own training images it "
         f"looks surer than it is. Give them with {option('calibration')}, keep them in val/ beside "
         f"train/, or pass {option('unseen')} if the network was trained on none of "
-        f"{option('data')}.{advice_on_test_set(data)}"
+        f"{option('data')}.{advice_on_test_set(data, listed)}"
     )
 
 

@@ -10,6 +10,7 @@ from demur.bundle.contents import RegressionBundle
 from demur.bundle.manifest import Fitting
 from demur.bundle.regression import DEFAULT_COVERAGE
 from demur.bundle.store import write_bundle
+from demur.datasets.layouts import FOR_CALIBRATION, best_split
 from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.regression_targets import open_regression_set
 from demur.errors import BundleError, DataError, DemurError, ModelError
@@ -101,6 +102,7 @@ def calibrate(
             f"leave out {option('target')}."
         )
     examples = open_regression_set(config.data, columns, config.selection)
+    examples = best_split(examples, FOR_CALIBRATION)
     guarantees = parse_guarantees(config, manifest.targets)
     coverage = _coverage(config, manifest.regression.coverage)
     require_targets(examples, manifest.regression.shape)

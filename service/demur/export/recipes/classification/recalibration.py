@@ -12,7 +12,7 @@ from demur.bundle.manifest import Guarantees
 from demur.datasets.classes import Classes
 from demur.datasets.example import Example
 from demur.datasets.labels import UNLABELLED
-from demur.datasets.layouts import find_validation_set
+from demur.datasets.layouts import FOR_CALIBRATION, FOR_FITTING, best_split, find_validation_set
 from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.sets import open_set
 from demur.datasets.splits import count_groups
@@ -61,7 +61,8 @@ def calibrate(
     old: ClassifierBundle, config: CalibrateConfig, device: torch.device
 ) -> ClassifierBundle:
     """Tune a bundle and set its thresholds again."""
-    sets = Sets(open_set(config.data, config.selection), None, config.open_foreign(open_set))
+    examples = best_split(open_set(config.data, config.selection), FOR_CALIBRATION)
+    sets = Sets(examples, None, config.open_foreign(open_set))
     guarantees = parse_guarantees(config, old.manifest.targets)
     fitted = FittedClassifier.of(old)
     extractor = fitted.backbone.extractor(device)
@@ -79,9 +80,11 @@ def update(old: ClassifierBundle, config: UpdateConfig, device: torch.device) ->
             f"{option('calibration')}."
         )
     fitted = FittedClassifier.of(old)
-    given = Sets(open_set(data, config.selection), None, config.open_foreign(open_set))
+    examples = best_split(open_set(data, config.selection), FOR_FITTING)
+    given = Sets(examples, None, config.open_foreign(open_set))
     added, _ = familiar_rows(given.data, fitted.classes)
-    unseen = Sets(open_set(calibration, config.selection), None, given.all_foreign)
+    held_out = best_split(open_set(calibration, config.selection), FOR_CALIBRATION)
+    unseen = Sets(held_out, None, given.all_foreign)
     if old.manifest.calibration.labelled and not _any_labelled(unseen.data, fitted.classes):
         raise DataError(
             f"The probabilities must be tuned again, so {option('calibration')} needs labels."
