@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from demur.images.data_urls import as_file
+from demur.review.fused import answers_by_view, model_names
 from demur.review.quota import BLOCK_BYTES
 from demur.review.store import ReviewStore
 from demur.review.table import Row
-from demur.schema import Answer, Fused, Options, View
+from demur.schema import Answer, Fused, Options
 from demur.system.text import spreadsheet_safe
 from demur.tasks.presentation import presenter_for
 
@@ -57,20 +58,16 @@ class ReviewSampler:
         Every view of a flagged answer is kept, and so is a view that was left out as unfamiliar.
         An accepted answer is sampled with just one view, so that it counts once in the error rate.
         """
-        # `views` lists all the views for the first model, then all for the second, and so on.
-        count = len(uploads)
-        models = [view["model"] for view in answer["views"][::count]]
+        models = model_names(answer, len(uploads))
         # With this among its options, a row is not held to the bundle's promise for single images.
         overrides = {"fused": "+".join(models)} | _overrides(options)
 
-        wants_sample = self._is_chosen(answer)
-        for index, upload in enumerate(uploads):
-            view = _answer_for_view(answer, answer["views"][index::count])
-            is_flagged = bool(view["reasons"])
-            if is_flagged or wants_sample:
+        views = answers_by_view(answer, len(uploads))
+        accepted = [view for view in views if not view["reasons"]]
+        sample = accepted[0] if accepted and self._is_chosen(answer) else None
+        for upload, view in zip(uploads, views, strict=True):
+            if view["reasons"] or view is sample:
                 self._enqueue(models[0], [upload], _row(view, overrides, request_id))
-            if not is_flagged:
-                wants_sample = False
 
     def _is_chosen(self, answer: Answer) -> bool:
         return answer["outlier"] or random.random() < self._share
@@ -92,16 +89,6 @@ class ReviewSampler:
             outcome = "failed"
         self._on_outcome(model, outcome)
         self._handled_bytes += size
-
-
-def _answer_for_view(answer: Fused, opinions: list[View]) -> Fused:
-    """Return a fused answer as it applies to one view, given each model's opinion of that view."""
-    own = answer.copy()
-    own["familiarity"] = opinions[0]["familiarity"]
-    is_used = any(opinion["used"] for opinion in opinions)
-    if not is_used and not answer["outlier"]:
-        own["reasons"] = ["unfamiliar"]
-    return own
 
 
 def _overrides(options: Options) -> dict[str, Any]:
