@@ -68,6 +68,27 @@ def test_other_exposures_of_the_fitted_images_are_left_out_unless_groups_differ(
     assert demur.evaluate_bundle(mlp_bundle, apart).images == 400
 
 
+def test_foreign_examples_that_taught_the_flag_are_left_out(mlp_bundle, mnist, fashion, tmp_path):
+    demur.calibrate_bundle(mlp_bundle, mnist[1000:1200], tmp_path, foreign=fashion[:50])
+    sets = [fashion[:150], fashion[50:150], fashion[:50]]
+    found = demur.evaluate_bundle(tmp_path, mnist[2000:2100], foreign=sets, against=mlp_bundle)
+    assert list(found.foreign) == ["foreign set 1", "foreign set 2"]
+    assert found.foreign["foreign set 1"] == found.foreign["foreign set 2"]
+    some, whole = found.notes
+    assert some.startswith("Left out 50 images of foreign set 1 that")
+    assert whole.startswith("Left out all of foreign set 3")
+
+    back = demur.evaluate_bundle(mlp_bundle, mnist[2000:2100], foreign=sets, against=tmp_path)
+    assert (len(back.foreign), back.notes) == (3, [])
+    assert [change.measure for change in back.changes] == [c.measure for c in found.changes]
+
+
+def test_a_classifier_has_no_targets(mlp_bundle, capsys):
+    arguments = [str(mlp_bundle), "--data", str(DATA / "mnist.npz"), "--target", "digit"]
+    assert main(["evaluate", *arguments]) == 1
+    assert "--target is for regression" in capsys.readouterr().err
+
+
 def test_reports_are_self_contained_and_labels_stay_text(mlp_onnx, mnist, fashion, tmp_path):
     names = [f"<script>{digit}</script>" for digit in range(10)]
     test = [replace(example, name='"><script>') for example in mnist[2000:]]

@@ -47,6 +47,10 @@ class ArrayReader:
             raise MalformedError(f"the array {key} is shaped {array.shape}, not {expected}")
         return array
 
+    def has(self, key: str) -> bool:
+        """Return whether the bundle holds an array that it need not."""
+        return key in self._arrays
+
     def tensor(self, key: str, axes: str) -> Tensor:
         """Return an array as a tensor, in the precision in which it was stored."""
         return torch.from_numpy(self.array(key, axes))

@@ -86,6 +86,8 @@ _LEDGER = {
     Role.TUNING: "used.tuning",
     Role.CALIBRATION: "used.thresholds",
 }
+_FOREIGN_LEDGER = "used.foreign"
+"""Only a bundle that was given foreign examples has this."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,9 @@ class State:
         arrays = detector_arrays(self.detector)
         for role, key in _LEDGER.items():
             arrays[key] = self.ledger.fingerprints(role)
+        foreign = self.ledger.fingerprints(Role.FOREIGN)
+        if len(foreign) > 0:
+            arrays[_FOREIGN_LEDGER] = foreign
         if self.correction is not None:
             arrays |= _CORRECTION.write(self.correction, "correction")
         return arrays
@@ -145,11 +150,18 @@ def reader_for(layout: Layout, outputs: int, arrays: Arrays) -> ArrayReader:
 def read_common_state(manifest: Manifest, reader: ArrayReader) -> State:
     """Return the part of a bundle's state that every task has."""
     detector = read_detector(manifest.flag, reader)
-    ledger = DataLedger({role: reader.array(key, key) for role, key in _LEDGER.items()})
+    ledger = _read_ledger(reader)
     correction = None
     if manifest.dropout is not None and manifest.dropout.adf:
         correction = _CORRECTION.read(reader, "correction")
     return State(detector, ledger, correction)
+
+
+def _read_ledger(reader: ArrayReader) -> DataLedger:
+    used = {role: reader.array(key, key) for role, key in _LEDGER.items()}
+    if reader.has(_FOREIGN_LEDGER):
+        used[Role.FOREIGN] = reader.array(_FOREIGN_LEDGER, _FOREIGN_LEDGER)
+    return DataLedger(used)
 
 
 def _read_score(kind: ScoreKind, reader: ArrayReader) -> OODScore:

@@ -48,6 +48,11 @@ class Identities(NamedTuple):
     examples: Sequence[Example]
     digests: Digests
 
+    @classmethod
+    def none(cls) -> "Identities":
+        """Return those of no image."""
+        return cls([], np.empty(0, np.uint32))
+
 
 AnyImages = TypeVar("AnyImages", bound=SelectableImages)
 
@@ -61,6 +66,8 @@ class Role(Enum):
     """It chose a setting, such as the temperature."""
     CALIBRATION = auto()
     """It set the thresholds."""
+    FOREIGN = auto()
+    """It taught the flag what is not familiar."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,11 @@ class DataLedger:
         """Return the ledger with more images in a role."""
         added = [fingerprints(part) for part in parts]
         joined = np.unique(np.concatenate([self.fingerprints(role), *added]))
+        return type(self)({**self.used, role: joined})
+
+    def inherit(self, role: Role, earlier: Self) -> Self:
+        """Return the ledger with the images too that had a role in an earlier one."""
+        joined = np.union1d(self.fingerprints(role), earlier.fingerprints(role))
         return type(self)({**self.used, role: joined})
 
     def forget(self, role: Role) -> Self:

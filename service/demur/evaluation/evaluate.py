@@ -13,9 +13,9 @@ from demur.datasets.labels import FOREIGN
 from demur.datasets.layouts import FOR_EVALUATION, best_split
 from demur.datasets.selection import Selection
 from demur.errors import DataError, DemurError
-from demur.evaluation import regression
 from demur.evaluation.classification import evaluator as classification
 from demur.evaluation.protocol import Evaluator, Inputs
+from demur.evaluation.regression import evaluator as regression
 from demur.evaluation.results import Evaluation
 from demur.evaluation.review_tables import read_served_answers
 from demur.runtime.devices import choose_device
@@ -53,7 +53,8 @@ def evaluate_bundle(
     Raises:
         BundleError: A bundle cannot be read.
         DataError: The images cannot be read, or the bundle was fitted on all of them.
-        DemurError: The report cannot be written, or the bundles cannot be compared.
+        DemurError: The report cannot be written, the bundles cannot be compared, or an option is
+            for another task.
     """
     opened = read_bundle(bundle)
     report = None if out is None else _report_file(Path(out))
@@ -95,14 +96,14 @@ def _split_foreign(examples: list[Example]) -> tuple[list[Example], list[Example
 def _open_foreign_sets(
     evaluator: Evaluator, foreign: Location | Sequence[Data], selection: Selection
 ) -> dict[str, list[Example]]:
-    """Return each set by name, without its labels, which are not the bundle's."""
+    """Return each set by name, without its labels and targets, which are not the bundle's."""
     if isinstance(foreign, str | PathLike):
         foreign = [foreign]
     sets = {}
     for number, data in enumerate(foreign, start=1):
         name = f"foreign set {number}" if isinstance(data, list) else str(data)
         examples = evaluator.open_foreign(data, selection)
-        sets[name] = [replace(example, label=None) for example in examples]
+        sets[name] = [replace(example, label=None, target=None) for example in examples]
     return sets
 
 

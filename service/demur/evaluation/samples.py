@@ -1,6 +1,6 @@
 """Which of a set's images may be measured, and which of those may support a bound or a verdict."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -71,6 +71,31 @@ def drop_calibrating(bundle: AnyBundle, images: AnyImages) -> tuple[AnyImages, l
         "and no bound or verdict rests on those images."
     )
     return images.rows(~reused), [note]
+
+
+def drop_taught(
+    bundle: AnyBundle, foreign: Mapping[str, AnyImages]
+) -> tuple[dict[str, AnyImages], list[str]]:
+    """Return the foreign sets without the examples that taught the flag, and notes on those.
+
+    A set that has no other images is left out altogether.
+    """
+    untaught = {}
+    notes = []
+    for name, images in foreign.items():
+        taught = bundle.state.ledger.overlaps(images, Role.FOREIGN)
+        if taught.all():
+            notes.append(
+                f"Left out all of {name}, since the bundle's flag was taught with those images and "
+                f"they would flatter it: give others with {option('foreign')}."
+            )
+            continue
+        if taught.any():
+            notes.append(
+                f"Left out {taught.sum():,} images of {name} that taught the bundle's flag."
+            )
+        untaught[name] = images.rows(~taught)
+    return untaught, notes
 
 
 def named(images: Images, names: Collection[str]) -> Mask:

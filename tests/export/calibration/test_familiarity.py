@@ -8,6 +8,7 @@ import pytest
 
 import demur
 from demur.bundle.manifest import Caught
+from demur.datasets.ledger import Role
 from demur.errors import DataError
 from demur.export.calibration.familiarity import false_alarm_rate
 from demur.export.fitting.sets import Supply
@@ -37,6 +38,7 @@ def assert_taught(mnist, mirrored):
         assert manifest.labels == before.labels
         assert unfamiliar(taught, mnist[2000:]) <= 0.025
         assert manifest.flag.foreign.images == 100
+        assert len(demur.read_bundle(taught).state.ledger.fingerprints(Role.FOREIGN)) == 100
         assert manifest.flag.foreign.share == pytest.approx(1 - missed, abs=0.1)
 
     return assert_taught
@@ -71,6 +73,8 @@ def test_foreign_examples_teach_a_cross_fitted_flag_at_export_or_in_recalibratio
     both = own + labelled(mirrored[:100], "(foreign)")
     at_once = demur.export_bundle(mlp_onnx, both, tmp_path / "b", new_head=True)
     assert at_once.manifest.version == later.manifest.version
+    again = demur.calibrate_bundle(tmp_path / "a", own, tmp_path / "a")
+    assert len(again.state.ledger.fingerprints(Role.FOREIGN)) == 100
 
 
 def test_a_released_bundle_says_that_it_cannot_learn_from_foreign_examples(

@@ -94,6 +94,9 @@ def test_foreign_examples_teach_the_flag_at_export_or_in_recalibration(
         assert demur.read_bundle(taught).manifest.flag.foreign.images == 100
         assert 1 - unfamiliar(taught, fashion[100:]) <= 0.75 * missed
         assert unfamiliar(taught, measured[2000:]) <= 0.025
+        found = demur.evaluate_bundle(taught, measured[2000:2020], foreign=[fashion[:150]])
+        assert found.foreign["foreign set 1"] == unfamiliar(taught, fashion[100:150])
+        assert "Left out 100 images of foreign set 1" in found.notes[0]
 
 
 def test_other_exposures_of_the_fitted_images_neither_calibrate_nor_evaluate(

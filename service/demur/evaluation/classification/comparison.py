@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from demur.datasets.example import Example
 from demur.datasets.labels import UNLABELLED
 from demur.datasets.ledger import one_per_group
 from demur.errors import DataError
+from demur.evaluation.classification.running import Run
 from demur.evaluation.metrics import sign_test
 from demur.evaluation.scoring import Scored
 from demur.uncertainty.decision import Mask
@@ -19,13 +20,6 @@ _FAIR_PRICE = 10
 """In flags for each wrong acceptance avoided."""
 
 ChangeVerdict = Literal["better", "same", "worse", "traded"]
-
-
-class Run(NamedTuple):
-    """One bundle's answers on the familiar set, and on each foreign one."""
-
-    familiar: Scored
-    foreign: dict[str, Scored]
 
 
 class Change(Record):
@@ -49,8 +43,10 @@ def compare(old: Run, new: Run) -> list[Change]:
     More flags count against a bundle unless they bought enough fewer wrong acceptances.
 
     Raises:
-        DataError: The runs have no image in common.
+        DataError: The runs have no familiar image in common.
     """
+    if not _shared(old.familiar, new.familiar):
+        raise DataError("No image is new to both bundles, so they cannot be compared.")
     before, after = _paired(old.familiar, new.familiar)
     errors = []
     acceptances = []
@@ -63,6 +59,9 @@ def compare(old: Run, new: Run) -> list[Change]:
             _change("wrong answers accepted", was.wrong & ~was.flagged, now.wrong & ~now.flagged)
         )
     for name in new.foreign:
+        # Between them, the two bundles may have been taught a whole set.
+        if name not in old.foreign or not _shared(old.foreign[name], new.foreign[name]):
+            continue
         was, now = _paired(old.foreign[name], new.foreign[name])
         acceptances.append(_change(f"{name} accepted", ~was.flagged, ~now.flagged))
 
@@ -77,11 +76,13 @@ def _is_fair_trade(flags: Change, acceptances: list[Change]) -> bool:
     return flags.after - flags.before <= _FAIR_PRICE * max(gains, default=0)
 
 
+def _shared(old: Scored, new: Scored) -> set[Example]:
+    return set(old.examples) & set(new.examples)
+
+
 def _paired(old: Scored, new: Scored) -> tuple[Scored, Scored]:
     """Return each bundle's answers on the independent images that both could score."""
-    shared = set(old.examples) & set(new.examples)
-    if not shared:
-        raise DataError("No image is new to both bundles, so they cannot be compared.")
+    shared = _shared(old, new)
     after = _among(new, shared)
     # The digests choose each group's image, and they vary with a bundle's preprocessing.
     before = replace(_among(old, shared), digests=after.digests)

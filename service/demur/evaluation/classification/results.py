@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from demur.bundle.classification import ClassifierManifest
 from demur.bundle.contents import ClassifierBundle
 from demur.datasets.labels import UNLABELLED
 from demur.evaluation.classification.comparison import Change
@@ -13,6 +14,7 @@ from demur.evaluation.classification.methods import (
     quality,
 )
 from demur.evaluation.classification.served import ServedError
+from demur.evaluation.classification.verdicts import Verdicts
 from demur.evaluation.results import Evaluation, Figures, without_empty
 from demur.evaluation.scoring import Scored
 from demur.system.text import percent
@@ -57,32 +59,57 @@ class ClassifierEvaluation(Evaluation):
 
 
 def measure(
-    bundle: ClassifierBundle, familiar: Scored, foreign: dict[str, Scored]
+    bundle: ClassifierBundle,
+    familiar: Scored,
+    foreign: dict[str, Scored],
+    notes: list[str],
+    verdicts: Verdicts,
+    changes: list[Change],
 ) -> ClassifierEvaluation:
-    """Return every method's figures, as yet with no bound and no verdict."""
+    """Return every method's figures, beside what has been concluded.
+
+    Args:
+        bundle: The bundle.
+        familiar: Its answers for the familiar images.
+        foreign: Those for each foreign set.
+        notes: What a reader must know of these images.
+        verdicts: Those on its promises.
+        changes: How it differs from an older bundle.
+    """
     manifest = bundle.manifest
     labelled = familiar.rows(familiar.labels != UNLABELLED)
-    qualities = {}
-    if len(labelled) > 0:
-        for method, answers in answers_by_method(labelled, manifest).items():
-            qualities[method] = quality(answers, labelled.labels, manifest.labels)
-
-    negatives = answers_by_method(familiar, manifest)
-    detections = {}
-    for name, scored in foreign.items():
-        positives = answers_by_method(scored, manifest)
-        detections[name] = {
-            method: detection(negatives[method], positives[method]) for method in positives
-        }
     return ClassifierEvaluation(
         model={"name": bundle.name, "version": manifest.version},
         images=len(familiar),
         labelled=len(labelled),
         flagged=familiar.flagged.mean(),
         unfamiliar=familiar.unfamiliar.mean(),
-        methods=qualities,
-        foreign=detections,
+        methods=_qualities(labelled, manifest),
+        foreign={name: _detections(familiar, other, manifest) for name, other in foreign.items()},
+        promises=verdicts.promises,
+        error_bound=verdicts.error_bound,
+        served=verdicts.served,
+        changes=changes,
+        regressed=any(change.verdict == "worse" for change in changes),
+        notes=notes + verdicts.notes,
     )
+
+
+def _qualities(labelled: Scored, manifest: ClassifierManifest) -> dict[str, Quality]:
+    if len(labelled) == 0:
+        return {}
+    qualities = {}
+    for method, answers in answers_by_method(labelled, manifest).items():
+        qualities[method] = quality(answers, labelled.labels, manifest.labels)
+    return qualities
+
+
+def _detections(
+    familiar: Scored, foreign: Scored, manifest: ClassifierManifest
+) -> dict[str, Detection]:
+    negatives = answers_by_method(familiar, manifest)
+    positives = answers_by_method(foreign, manifest)
+    return {method: detection(negatives[method], positives[method]) for method in positives}
 
 
 def _served_table(errors: list[ServedError]) -> Table:

@@ -2,6 +2,7 @@
 
 from demur.bundle.contents import ClassifierBundle, RegressionBundle
 from demur.evaluation.classification.results import measure
+from demur.evaluation.classification.verdicts import Verdicts
 from demur.evaluation.report.pages import classifier_page, figures_page
 from demur.evaluation.results import Figures
 from demur.evaluation.scoring import Scored
@@ -15,7 +16,9 @@ _CALIBRATION_NOTE = (
 
 def calibration_report(bundle: ClassifierBundle, scored: Scored) -> str:
     """Return a classifier's own report, from its answers on the images that set its thresholds."""
-    evaluation = measure(bundle, scored, {}).model_copy(update={"notes": [_CALIBRATION_NOTE]})
+    evaluation = measure(
+        bundle, scored, foreign={}, notes=[_CALIBRATION_NOTE], verdicts=Verdicts(), changes=[]
+    )
     return classifier_page(bundle.manifest, evaluation, scored, {})
 
 

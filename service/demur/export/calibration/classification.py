@@ -88,7 +88,7 @@ def calibrate_classifier(
     )
     state = ClassifierState(
         detector=flag.detector,
-        ledger=ledger,
+        ledger=ledger.record(Role.FOREIGN, flag.taught),
         correction=dropout.correction if dropout else None,
         posterior=fitted.posterior,
         true_probabilities=_true_probabilities(scored),

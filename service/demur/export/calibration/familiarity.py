@@ -13,7 +13,7 @@ from demur.bundle.contents import AnyBundle
 from demur.bundle.manifest import DEFAULT_FALSE_ALARM_RATE, Caught, Flag, Strays
 from demur.bundle.state import kind_of
 from demur.datasets.example import Example
-from demur.datasets.ledger import one_per_group
+from demur.datasets.ledger import Identities, one_per_group
 from demur.errors import DataError
 from demur.export.fitting.familiarity import FittedFlag, OODScores, refit_flag, score_images
 from demur.export.fitting.sets import Supply
@@ -42,6 +42,8 @@ class CalibratedFlag:
     out_of_sample: OODScores
     calibrating: frozenset[Example]
     """The images whose scores the detector ranks others among."""
+    taught: Identities
+    """The foreign examples that the score has just learnt from."""
 
     def knows(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
         """Return which images have an out-of-sample score."""
@@ -86,7 +88,9 @@ def calibrate_flag(
     )
     strays = Strays(fitting=fitted.strays, calibration=len(independent) - len(ordinary))
     calibrating = frozenset(ordinary.examples)
-    return CalibratedFlag(detector, rate, figures, strays, out_of_sample, calibrating)
+    return CalibratedFlag(
+        detector, rate, figures, strays, out_of_sample, calibrating, fitted.taught
+    )
 
 
 def recalibrate_flag(

@@ -94,7 +94,7 @@ def calibrate_regressor(
     )
     state = RegressionState(
         detector=flag.detector,
-        ledger=ledger,
+        ledger=ledger.record(Role.FOREIGN, flag.taught),
         correction=fitted.dropout.correction,
         intervals=to_device(intervals, CPU),
         last_layer=last_layer,

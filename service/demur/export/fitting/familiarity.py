@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from demur.datasets.example import Example
-from demur.datasets.ledger import Digests, group_digests, one_per_group
+from demur.datasets.ledger import Digests, Identities, group_digests, one_per_group
 from demur.datasets.splits import in_lone_classes
 from demur.errors import DataError
 from demur.export.fitting.splits import FittingImages
@@ -81,6 +81,8 @@ class FittedFlag:
     """The scores of generated pictures, of kinds that were not fitted."""
     foreign: Floats
     """The leave-out scores of the user's foreign examples."""
+    taught: Identities
+    """Those examples, with their near-duplicates."""
 
 
 @torch.inference_mode()
@@ -108,7 +110,7 @@ def fit_flag(
     generated = _extract_generated(stand_ins(templates, tiny), extractor, "Stand-ins")
 
     kept = earlier if isinstance(earlier, KernelScore) else None
-    real = _extract_foreign(foreign, sample, extractor)
+    real, taught = _extract_foreign(foreign, sample, extractor)
     fitted = fit_kernel_score(familiar, generated, real, kept, tiny, score_all=images.unseen)
 
     leave_out = OODScores.none()
@@ -123,6 +125,7 @@ def fit_flag(
         leave_out=leave_out,
         generated=_self_test(fitted.score, extractor),
         foreign=fitted.foreign.double().numpy(),
+        taught=taught,
     )
 
 
@@ -144,19 +147,20 @@ def refit_flag(
         extractor: The backbone.
     """
     foreign_scores = np.empty(0)
-    real = _extract_foreign(foreign, familiar, extractor)
+    real, taught = _extract_foreign(foreign, familiar, extractor)
     if real is not None and isinstance(score, KernelScore):
         fitted = add_foreign(score, real)
         score = fitted.score
         foreign_scores = fitted.foreign.double().numpy()
     elif real is not None:
+        taught = Identities.none()
         log.warning(
             "This bundle's flag is from demur 0.1.0, and cannot learn from the %d foreign images. "
             "Export it again to use them.",
             len(foreign),
         )
     generated = _self_test(score, extractor)
-    return FittedFlag(score, strays, OODScores.none(), generated, foreign_scores)
+    return FittedFlag(score, strays, OODScores.none(), generated, foreign_scores, taught)
 
 
 @torch.inference_mode()
@@ -199,10 +203,13 @@ def _extract_generated(
 
 def _extract_foreign(
     examples: list[Example], familiar: FeatureSet, extractor: FeatureExtractor
-) -> BackboneOutput | None:
-    """Return one of each group, since near-duplicates would vouch for each other in the test."""
+) -> tuple[BackboneOutput | None, Identities]:
+    """Return the outputs for one image of each group, and which images were read.
+
+    Near-duplicates would vouch for each other in the test.
+    """
     if not examples:
-        return None
+        return None, Identities.none()
     step = max(1, len(examples) // _MAX_FOREIGN_IMAGES)
     images = extractor.extract(examples[::step], "Foreign images")
     both = images.rows(np.isin(images.digests, familiar.digests)).examples
@@ -212,7 +219,7 @@ def _extract_foreign(
             f"{both[0].name}: keep each in one set, or leave it out with {option('exclude')}."
         )
     grouped = group_near_duplicates(images, extractor.preprocessing)
-    return one_per_group(grouped).shuffled().output
+    return one_per_group(grouped).shuffled().output, images.identities
 
 
 def _self_test(score: OODScore, extractor: FeatureExtractor) -> Floats:

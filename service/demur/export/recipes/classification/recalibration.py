@@ -133,7 +133,11 @@ def _recalibrate(
     )
     _check_labels(old, scored)
     manifest = bundle.manifest.model_copy(update={"quantisation": old.manifest.quantisation})
-    return CalibratedClassifier(replace(bundle, manifest=manifest, origin=old.origin), scored)
+    # A flag that is fitted again keeps the foreign examples that it had.
+    ledger = bundle.state.ledger.inherit(Role.FOREIGN, old.state.ledger)
+    state = replace(bundle.state, ledger=ledger)
+    bundle = replace(bundle, manifest=manifest, state=state, origin=old.origin)
+    return CalibratedClassifier(bundle, scored)
 
 
 def _check_groups_kept(old: ClassifierBundle, images: FeatureSet) -> None:

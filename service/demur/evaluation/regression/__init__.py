@@ -1,0 +1,1 @@
+"""Measure a regression's errors, its intervals and its flag."""
