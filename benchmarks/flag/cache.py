@@ -22,7 +22,7 @@ from demur.images import augmentation
 from demur.images.preprocessing import Preprocessing
 from demur.images.sources import Frames, Pixels
 from demur.runtime.backbone import Backbone, BackboneOutput
-from demur.runtime.devices import CPU
+from demur.runtime.engine import Engine
 from demur.runtime.features import FeatureExtractor, FeatureSet
 
 FOLDER = BUILD / "flag"
@@ -76,7 +76,7 @@ class CachedExtractor(FeatureExtractor):
     @classmethod
     def of(cls, network: FeatureGraph) -> Self:
         """Return the extractor of a graph, which runs on one thread."""
-        backbone = Backbone(network.graph, network.layout, CPU, threads=1)
+        backbone = Backbone(network.graph, network.layout, Engine(threads=1))
         return cls(network.preprocessing, backbone, network.layout.tap_widths, network.graph)
 
     def stream(self, examples: Sequence[Example], title: str) -> Iterator[FeatureSet]:

@@ -18,6 +18,7 @@ from demur.datasets.example import Example
 from demur.export.fitting.sets import Sets
 from demur.runtime.backbone import Backbone, BackboneOutput
 from demur.runtime.devices import CPU, to_device
+from demur.runtime.engine import Engine
 from demur.uncertainty.ood.detector import OODDetector
 from demur.uncertainty.ood.gaussians import ClassGaussians, GaussianScore
 
@@ -43,7 +44,7 @@ def run(plan: Plan) -> None:
 def _time(
     network: Network, bundle: ClassifierBundle, stored: int, example: Example, results: Results
 ) -> None:
-    backbone = Backbone(bundle.graph, bundle.manifest.layout, threads=1)
+    backbone = Backbone(bundle.graph, bundle.manifest.layout, Engine(threads=1))
     batch = bundle.manifest.input.pixels(example.source)[None].copy()
     output = backbone.run(batch)
     detector = to_device(bundle.state.detector, CPU)

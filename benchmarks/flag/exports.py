@@ -27,6 +27,7 @@ from demur.export.recipes.classification.steps import Learnt, can_cross_fit, lea
 from demur.images.sources import Pixels
 from demur.images.stand_ins import self_test_images, stand_ins
 from demur.runtime.devices import CPU
+from demur.runtime.engine import Engine
 from demur.runtime.features import FeatureSet
 from demur.schema import Options
 from demur.tasks.classification.task import Classifier
@@ -40,7 +41,7 @@ class Served:
     def __init__(self, bundle: ClassifierBundle, network: Network) -> None:
         self.bundle = bundle
         self._extractor = network.extractor
-        self._method = Classifier(bundle, CPU, threads=1).calibrated
+        self._method = Classifier(bundle, Engine(threads=1)).calibrated
 
     @property
     def stated_rate(self) -> float:

@@ -86,6 +86,13 @@ class OverloadedError(UnavailableError):
         super().__init__(message, code)
 
 
+class DeviceError(UnavailableError):
+    """The GPU failed. Neither the bundle nor the image is at fault."""
+
+    def __init__(self, message: str, code: str = "device_failed") -> None:
+        super().__init__(message, code)
+
+
 class BundleError(DemurError):
     """A bundle is missing, damaged, or cannot be written where it was asked for."""
 
@@ -125,6 +132,7 @@ _CLASS_BY_CODE: dict[str, type[DemurError]] = {
     "internal": DemurError,  # It shares its status with ModelError, but is no fault of a network.
     "draining": UnavailableError,
     "overloaded": OverloadedError,
+    "device_failed": DeviceError,
 }
 _CLASS_BY_STATUS: dict[int | None, type[DemurError]] = {
     error_class.status: error_class

@@ -1,6 +1,5 @@
 """A bundle and images in, answers out: the one path that every interface takes."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, Unpack, cast
@@ -11,11 +10,11 @@ import torch
 from demur.bundle.contents import AnyBundle
 from demur.bundle.locations import Location
 from demur.bundle.store import read_bundle
-from demur.errors import DemurError, ModelError
+from demur.errors import DemurError, DeviceError, ModelError
 from demur.images.sources import Frames, ImageLike, Pixels, check_several
 from demur.images.streaming import decoded_batches
-from demur.runtime.devices import choose_device
-from demur.runtime.session import CUDA_PROVIDER, cuda_provider_installed
+from demur.runtime.engine import choose_engine
+from demur.runtime.gpu_failures import raise_if_gpu_failed
 from demur.schema import (
     Answer,
     Fused,
@@ -24,6 +23,7 @@ from demur.schema import (
     OptionKeywords,
     Options,
     Prediction,
+    RuntimeName,
     milliseconds,
 )
 from demur.tasks.classification.fusion import Fusion
@@ -32,8 +32,6 @@ from demur.tasks.registry import TASKS
 from demur.uncertainty.decision import decide
 
 Result = Answer | DemurError
-
-log = logging.getLogger("demur")
 
 
 class Arrival(NamedTuple):
@@ -58,23 +56,29 @@ class Predictor:
         bundle: What `read_bundle` returns.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         threads: How many threads the network may use. The default is every usable core.
+        runtime: What runs the network.
 
     Raises:
         DemurError: The device is not available, or the network cannot be loaded.
     """
 
-    def __init__(self, bundle: AnyBundle, device: str = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self,
+        bundle: AnyBundle,
+        device: str = "auto",
+        threads: int | None = None,
+        runtime: RuntimeName = "onnxruntime",
+    ) -> None:
         self.name = bundle.name
         self.manifest = bundle.manifest
         self.identity: ModelId = {"name": bundle.name, "version": bundle.manifest.version}
-        self.device = choose_device(device)
-        self.task = TASKS[bundle.manifest.task](bundle, self.device, threads)
-
-        if self.device.type == "cuda" and self.task.session.provider != CUDA_PROVIDER:
-            if not cuda_provider_installed():
-                log.warning("The network runs on the CPU: install onnxruntime-gpu to move it.")
-            elif device != "auto":
-                raise DemurError("onnxruntime's CUDA provider did not start: check CUDA and cuDNN.")
+        engine = choose_engine(device, threads, runtime)
+        self.device = engine.device
+        try:
+            self.task = TASKS[bundle.manifest.task](bundle, engine)
+        except RuntimeError as error:
+            raise_if_gpu_failed(error)
+            raise
 
     @property
     def hardware(self) -> str:
@@ -197,17 +201,20 @@ def filled_in(quick: Sequence[Answer | None], later: Sequence[Result]) -> list[R
     return [next(remaining) if answer is None else answer for answer in quick]
 
 
-def load(bundle: Location | None = None, device: str = "auto") -> Predictor:
+def load(
+    bundle: Location | None = None, device: str = "auto", runtime: RuntimeName = "onnxruntime"
+) -> Predictor:
     """Open a bundle for use in this process.
 
     Args:
         bundle: Its folder. The default is the built-in `digits`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        runtime: `openvino` runs the network in bfloat16, on a CPU that has it.
 
     Raises:
         DemurError: The bundle cannot be read, or the device is not available.
     """
-    return Predictor(read_bundle(bundle), device)
+    return Predictor(read_bundle(bundle), device, runtime=runtime)
 
 
 def fuse(
@@ -255,6 +262,8 @@ def fuse_decoded(
     method = Fusion([predictor.task for predictor in predictors], len(pixels[0]), options)
     try:
         (result,) = _answer(method, pixels, [arrival], options, predictors[0].identity)
+    except DeviceError:
+        raise
     except DemurError as error:
         return error.detached()
     return cast(Fused | DemurError, result)
@@ -264,14 +273,22 @@ def fuse_decoded(
 def _answer(
     method: Method, images: Any, arrivals: list[Arrival], options: Options, model: ModelId
 ) -> list[Result]:
-    """Take the four steps from pixels to answers, and time them."""
+    """Take the four steps from pixels to answers, and time them.
+
+    Raises:
+        DeviceError: The GPU fails.
+    """
     started = perf_counter()
-    outputs = method.run_network(images, options)
-    extracted = perf_counter()
-    scores = method.score(outputs, options)
-    flags = decide(scores, method.thresholds(options))
-    decided = perf_counter()
-    responses = method.respond(outputs, scores, flags, options)
+    try:
+        outputs = method.run_network(images, options)
+        extracted = perf_counter()
+        scores = method.score(outputs, options)
+        flags = decide(scores, method.thresholds(options))
+        decided = perf_counter()
+        responses = method.respond(outputs, scores, flags, options)
+    except RuntimeError as error:
+        raise_if_gpu_failed(error)
+        raise
     batch_seconds = perf_counter() - started
 
     features = milliseconds(extracted - started)

@@ -15,6 +15,7 @@ TOP_CLASSES = 5
 
 Reason = Literal["ambiguous", "unfamiliar"]
 MethodName = Literal["calibrated", "votes", "dropout", "adf"]
+RuntimeName = Literal["onnxruntime", "openvino"]
 
 
 class Options(BaseModel):

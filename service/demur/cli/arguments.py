@@ -113,6 +113,7 @@ def _evaluate(command: ArgumentParser) -> None:
     )
     options.add_target(command)
     options.add_device(command)
+    options.add_runtime(command)
 
 
 def _predict(command: ArgumentParser) -> None:
@@ -135,6 +136,7 @@ def _predict(command: ArgumentParser) -> None:
     )
     options.add_overrides(command)
     options.add_device(command)
+    options.add_runtime(command)
 
 
 def _inspect(command: ArgumentParser) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import demur
+from demur.schema import RuntimeName
 
 _SUCCEEDED = 0
 _SOME_UNREADABLE = 1
@@ -61,6 +62,7 @@ def predict(
     images: list[Path],
     output_format: str,
     device: str,
+    runtime: RuntimeName,
     bundle: str | None = None,
     url: str | None = None,
     copy_outliers: Path | None = None,
@@ -73,7 +75,7 @@ def predict(
     files = find_files(images, copy_outliers)
     with ExitStack() as stack:
         if url is None:
-            predictor = demur.load(bundle, device)
+            predictor = demur.load(bundle, device, runtime)
             gc.freeze()
             inputs = in_frames(list(files), predictor.manifest.input.frames)
             results = predictor.predict_many(inputs, **options)

@@ -5,7 +5,7 @@ from typing import get_args
 
 from demur.cli import values
 from demur.cli.repeats import ClassRates, Switch
-from demur.schema import MethodName
+from demur.schema import MethodName, RuntimeName
 
 _DATA_FORMS = "class folders, a flat folder, a .csv, an .npz or an IDX images file"
 
@@ -52,6 +52,16 @@ def add_device(command: ArgumentParser) -> None:
     """Add `--device`."""
     command.add_argument(
         "--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)"
+    )
+
+
+def add_runtime(command: ArgumentParser) -> None:
+    """Add `--runtime`."""
+    command.add_argument(
+        "--runtime",
+        choices=get_args(RuntimeName),
+        default="onnxruntime",
+        help="openvino is faster on CPUs with bfloat16 (default: onnxruntime)",
     )
 
 

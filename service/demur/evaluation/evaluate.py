@@ -18,7 +18,8 @@ from demur.evaluation.protocol import Evaluator, Inputs
 from demur.evaluation.regression import evaluator as regression
 from demur.evaluation.results import Evaluation
 from demur.evaluation.review_tables import read_served_answers
-from demur.runtime.devices import choose_device
+from demur.runtime.engine import choose_engine
+from demur.schema import RuntimeName
 from demur.system.atomic import atomic_file
 from demur.system.spelling import option
 
@@ -36,6 +37,7 @@ def evaluate_bundle(
     exclude: Sequence[str] = (),
     group_by: str | None = None,
     device: str = "auto",
+    runtime: RuntimeName = "onnxruntime",
 ) -> Evaluation:
     """Measure a bundle, and judge whether each of its promises holds.
 
@@ -49,6 +51,7 @@ def evaluate_bundle(
         exclude: Globs of files or folders to leave out of every set.
         group_by: A regular expression that takes the groups of `data` from its paths.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        runtime: What runs the network: `onnxruntime` or `openvino`.
 
     Raises:
         BundleError: A bundle cannot be read.
@@ -73,7 +76,7 @@ def evaluate_bundle(
         foreign=foreign_sets,
         served=read_served_answers(data),
         older=None if against is None else read_bundle(against),
-        device=choose_device(device),
+        engine=choose_engine(device, runtime=runtime),
     )
     outcome = evaluator.evaluate(opened, inputs)
     if report is not None:

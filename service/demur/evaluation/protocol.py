@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
 from demur.bundle.contents import AnyBundle
 from demur.datasets.example import Example
 from demur.datasets.joining import Data
 from demur.datasets.selection import Selection
 from demur.evaluation.results import Evaluation
 from demur.evaluation.review_tables import ServedAnswer
+from demur.runtime.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Inputs:
     """The rows of any review tables in `data`."""
     older: AnyBundle | None
     """A bundle to compare with."""
-    device: torch.device
+    engine: Engine
 
     @property
     def reviewed(self) -> set[str]:

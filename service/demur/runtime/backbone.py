@@ -2,21 +2,32 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from demur.errors import ModelError
 from demur.images.sources import Pixels
+from demur.images.stand_ins import stand_ins
 from demur.runtime.devices import CPU
-from demur.runtime.session import CUDA_PROVIDER, Session
+from demur.runtime.engine import DEFAULT_ENGINE, Engine
+from demur.runtime.openvino import OpenVINOSession
+from demur.runtime.session import CUDA_PROVIDER, BaseSession, Session
+from demur.system.spelling import option
 from demur.uncertainty.laplace.posterior import InnerActivation
 
 THUMBNAIL = "demur/thumbnail"
 TAPS = "demur/features"
 OUTPUT = "demur/output"
 """The network's own answer, which only a regression's graph has."""
+
+_TRIAL_IMAGES = 6
+_MAX_RUNTIME_ERROR = 0.1
+"""Rounding to bfloat16 moves a layer's values by a few hundredths of their length."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,17 @@ class BackboneOutput:
         """What the last layer reads, [B, D − 1]."""
         return self.taps[:, -self.tap_widths[-1] :]
 
+    @property
+    def each_tap(self) -> tuple[Tensor, ...]:
+        """The pooled hidden layers and then the features, apart."""
+        return torch.split(self.taps, list(self.tap_widths), 1)
+
+    def error_from(self, exact: Self) -> float:
+        """Return the distance from other outputs, over their length, at the worst of the taps."""
+        pairs = zip(self.each_tap, exact.each_tap, strict=True)
+        errors = [(found - true).norm() / true.norm().clamp(min=1e-12) for found, true in pairs]
+        return float(torch.stack(errors).max())
+
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         """Return the rows of several outputs as one."""
@@ -118,20 +140,38 @@ class Backbone:
     Args:
         graph: The serialised graph.
         layout: How to read its outputs.
-        device: Where the graph runs if it can, and where its outputs go.
-        threads: How many threads one run may use.
+        engine: What runs it. The outputs go to its device.
+
+    Raises:
+        DemurError: The engine cannot load the graph, or computes something else from it.
     """
 
-    def __init__(
-        self, graph: bytes, layout: Layout, device: torch.device = CPU, threads: int | None = None
-    ) -> None:
-        self.session = Session(graph, device.index, threads)
-        self._layout = layout
-        self._device = device
+    def __init__(self, graph: bytes, layout: Layout, engine: Engine = DEFAULT_ENGINE) -> None:
+        self.graph = graph
+        self.layout = layout
+        self._device = engine.device
+        reference = Session(graph, engine.device.index, engine.threads)
+        self.session: BaseSession = reference
+        if engine.runtime == "openvino":
+            self.session = OpenVINOSession(graph, engine.threads)
+            self._check_against(reference)
 
     def run(self, images: Pixels) -> BackboneOutput:
         """Run the graph on a batch of preprocessed images."""
         session = self.session
         if session.provider == CUDA_PROVIDER and session.fixed_batch is None:
-            return self._layout.read(session.run_on_device(images), self._device)
-        return self._layout.read(session.run(images), self._device)
+            assert isinstance(session, Session)
+            return self.layout.read(session.run_on_device(images), self._device)
+        return self.layout.read(session.run(images), self._device)
+
+    def _check_against(self, reference: Session) -> None:
+        """The bundle was calibrated in onnxruntime, so its rates hold only for the same outputs."""
+        pictures = stand_ins([np.zeros(reference.row_shape, np.uint8)], tiny=False)
+        images = np.array(list(islice(pictures, _TRIAL_IMAGES)))
+        found = self.layout.read(self.session.run(images))
+        error = found.error_from(self.layout.read(reference.run(images)))
+        if not error <= _MAX_RUNTIME_ERROR:
+            raise ModelError(
+                f"On trial images, this network's features in {self.session.provider} are "
+                f"{error:.0%} away from onnxruntime's: leave out {option('runtime')}."
+            )

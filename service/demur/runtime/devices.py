@@ -1,36 +1,71 @@
 """Choose where torch computes, and move fitted records there."""
 
+import logging
+import warnings
 from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from onnxruntime.datasets import get_example
 from torch import Tensor
 
 from demur.errors import DemurError
+from demur.runtime.session import Session, cuda_provider_installed
 from demur.system.spelling import option
 
 CPU = torch.device("cpu")
 
 Record = TypeVar("Record")
 
+log = logging.getLogger("demur")
+
 
 def choose_device(name: str) -> torch.device:
     """Return the device that `auto`, `cpu`, `cuda` or `cuda:N` stands for.
 
+    A GPU is tried first. If it does not work, `auto` says why and stands for the CPU.
+
     Raises:
-        DemurError: There is no such device.
+        DemurError: There is no such device, or it does not work.
     """
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return CPU
+    gpu = _find_gpu("cuda:0" if name in ("auto", "cuda") else name, name)
+    try:
+        _try_gpu(gpu)
+    except (RuntimeError, DemurError) as error:
+        cause = str(error).strip().splitlines()[0]
+        fault = f"The installed torch and onnxruntime cannot use {gpu} ({cause})"
+        if name != "auto":
+            raise DemurError(f"{fault}. Use {option('device', 'cpu')}.") from error
+        log.warning("%s, so everything runs on the CPU.", fault)
+        return CPU
+    if not cuda_provider_installed():
+        log.warning("The network runs on the CPU: install onnxruntime-gpu to move it.")
+    return gpu
+
+
+def _find_gpu(wanted: str, name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    chosen = "cuda:0" if name == "cuda" else name
-    if chosen != "cpu" and chosen not in gpus:
+    if wanted not in gpus:
         found = ", ".join(gpus) or "no CUDA GPU"
         raise DemurError(
             f"The device {name!r} is not available: torch {torch.__version__} finds {found}. "
             f"Use {option('device', 'cpu')} or {option('device', 'auto')}."
         )
-    return torch.device(chosen)
+    return torch.device(wanted)
+
+
+def _try_gpu(gpu: torch.device) -> None:
+    """Run a little of each library. One can see a GPU that it has no kernels for."""
+    with warnings.catch_warnings(action="ignore"):  # The error that follows says the same.
+        ones = torch.ones(1, 1, 3, 3, device=gpu)
+        torch.conv2d(ones @ ones, ones).cpu()
+    if cuda_provider_installed():
+        graph = Path(get_example("mul_1.onnx")).read_bytes()
+        Session(graph, gpu.index).run(np.ones((3, 2), np.float32))
 
 
 def to_device(

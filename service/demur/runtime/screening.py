@@ -112,8 +112,8 @@ def _first_of_each_group(images: FeatureSet, preprocessing: Preprocessing) -> ND
     """Return for each image the row of its group's member with the lowest digest."""
     _, distinct, copy_of = np.unique(images.digests, return_index=True, return_inverse=True)
     output = images.output.rows(distinct)
-    taps = torch.split(output.taps, list(output.tap_widths), 1)
-    groups = near_duplicate_groups(output.thumbnail.flatten(1), taps, preprocessing.tiny)
+    thumbnails = output.thumbnail.flatten(1)
+    groups = near_duplicate_groups(thumbnails, output.each_tap, preprocessing.tiny)
     return np.asarray(distinct[groups[copy_of]])
 
 
@@ -160,7 +160,7 @@ def _stray(images: FeatureSet, firsts: NDArray[np.intp]) -> NDArray[np.bool_]:
     # One image speaks for its near-duplicates, which would otherwise vouch for each other.
     rows = np.unique(firsts[~dead])
     rows = rows[np.argsort(images.digests[rows])]
-    taps = torch.split(images.output.taps[rows], list(images.output.tap_widths), 1)
+    taps = images.output.rows(rows).each_tap
     sizes = torch.from_numpy(np.bincount(firsts)[rows])
     odd = outlying(thumbnails[rows].flatten(1), taps, classes[rows], sizes).numpy()
     return np.asarray(dead | np.isin(firsts, rows[odd]))

@@ -1,7 +1,8 @@
-"""Run a graph in onnxruntime."""
+"""The interface of a loaded graph, and onnxruntime's implementation of it."""
 
 import math
 import os
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from demur.errors import ModelError
+from demur.errors import DeviceError, ModelError
+from demur.runtime.gpu_failures import raise_if_gpu_failed
 from demur.system.hardware import usable_cores
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -28,53 +30,84 @@ def cuda_provider_installed() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
-class Session:
-    """A loaded graph, whose inputs and outputs have the batch as their first axis.
+class BaseSession(ABC):
+    """A loaded graph, whose inputs and outputs have the batch as their first axis."""
 
-    Args:
-        graph: A serialised ONNX model.
-        gpu: The index of the GPU to use, if onnxruntime can.
-        threads: How many threads one run may use. The default is every usable core.
-
-    Raises:
-        ModelError: onnxruntime cannot load the graph.
-    """
-
-    def __init__(self, graph: bytes, gpu: int | None = None, threads: int | None = None) -> None:
-        try:
-            self._session = onnxruntime.InferenceSession(graph, _options(threads), _providers(gpu))
-        except Exception as error:  # onnxruntime's errors share no narrower base.
-            raise ModelError(f"onnxruntime cannot load the network: {error}") from error
-        self._session.disable_fallback()
-
-        inputs = self._session.get_inputs()
-        self._input_names = [source.name for source in inputs]
-        self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
-        self.provider = str(self._session.get_providers()[0])
-        self._place = ("cuda", gpu) if self.provider == CUDA_PROVIDER else ("cpu", 0)
-        batch = inputs[0].shape[0]
-        self.fixed_batch = batch if isinstance(batch, int) else None
+    provider: str
+    """What runs it, in words."""
+    output_names: list[str]
+    fixed_batch: int | None
+    """The only batch size that the graph takes, if it is not free."""
 
     def run(self, *inputs: NDArray[Any]) -> Outputs:
         """Run the graph on any number of rows, even if its batch size is fixed.
 
         Raises:
             ModelError: The graph fails on these inputs.
+            DeviceError: The GPU fails.
         """
         if self.fixed_batch is not None and self.fixed_batch != len(inputs[0]):
             return self._run_in_parts(inputs, self.fixed_batch)
-        feed = dict(zip(self._input_names, inputs, strict=True))
+        return self._run_once(inputs)
+
+    @abstractmethod
+    def _run_once(self, inputs: tuple[NDArray[Any], ...]) -> Outputs:
+        """Run the graph on a batch of a size that it takes."""
+
+    def _run_in_parts(self, inputs: tuple[NDArray[Any], ...], size: int) -> Outputs:
+        rows = len(inputs[0])
+        count = math.ceil(rows / size)
+        # np.resize fills the last part by repeating rows.
+        parts = [np.resize(values, (count, size, *values.shape[1:])) for values in inputs]
+        runs = [self._run_once(part) for part in zip(*parts, strict=True)]
+        return {
+            name: np.concatenate([np.atleast_1d(run[name]) for run in runs])[:rows]
+            for name in self.output_names
+        }
+
+
+class Session(BaseSession):
+    """A graph in onnxruntime.
+
+    Args:
+        graph: A serialised ONNX model.
+        gpu: The index of the GPU to use, if this build of onnxruntime can use one.
+        threads: How many threads one run may use. The default is every usable core.
+
+    Raises:
+        ModelError: onnxruntime cannot load the graph.
+        DeviceError: It cannot use the GPU.
+    """
+
+    def __init__(self, graph: bytes, gpu: int | None = None, threads: int | None = None) -> None:
+        if not cuda_provider_installed():
+            gpu = None
         try:
-            values = self._session.run(self.output_names, feed)
-        except Exception as error:
-            raise _failure(error) from error
-        return dict(zip(self.output_names, values, strict=True))
+            # Its fallback would move to the CPU by itself, and say so among a command's results.
+            self._session = onnxruntime.InferenceSession(
+                graph, _options(threads), _providers(gpu), enable_fallback=False
+            )
+        except Exception as error:  # onnxruntime's errors share no narrower base.
+            raise_if_gpu_failed(error)
+            raise ModelError(f"onnxruntime cannot load the network: {error}") from error
+
+        self.provider = str(self._session.get_providers()[0])
+        if gpu is not None and self.provider != CUDA_PROVIDER:
+            raise DeviceError("onnxruntime's CUDA provider did not start: check CUDA and cuDNN.")
+        self._place = ("cpu", 0) if gpu is None else ("cuda", gpu)
+
+        inputs = self._session.get_inputs()
+        self._input_names = [source.name for source in inputs]
+        self.output_names = [output.name for output in self._session.get_outputs()]
+        batch, *self.row_shape = inputs[0].shape
+        self.fixed_batch = batch if isinstance(batch, int) else None
 
     def run_on_device(self, images: NDArray[np.uint8]) -> dict[str, Tensor]:
         """Run a graph whose batch size is free, and leave the outputs where they were computed.
 
         Raises:
             ModelError: The graph fails on these images.
+            DeviceError: The GPU fails.
         """
         (input_name,) = self._input_names
         binding = self._session.io_binding()
@@ -89,16 +122,13 @@ class Session:
         tensors = map(from_dlpack, binding.get_outputs())
         return dict(zip(self.output_names, tensors, strict=True))
 
-    def _run_in_parts(self, inputs: tuple[NDArray[Any], ...], size: int) -> Outputs:
-        rows = len(inputs[0])
-        count = math.ceil(rows / size)
-        # np.resize fills the last part by repeating rows.
-        parts = [np.resize(values, (count, size, *values.shape[1:])) for values in inputs]
-        runs = [self.run(*part) for part in zip(*parts, strict=True)]
-        return {
-            name: np.concatenate([np.atleast_1d(run[name]) for run in runs])[:rows]
-            for name in self.output_names
-        }
+    def _run_once(self, inputs: tuple[NDArray[Any], ...]) -> Outputs:
+        feed = dict(zip(self._input_names, inputs, strict=True))
+        try:
+            values = self._session.run(self.output_names, feed)
+        except Exception as error:
+            raise _failure(error) from error
+        return dict(zip(self.output_names, values, strict=True))
 
 
 def _options(threads: int | None) -> onnxruntime.SessionOptions:
@@ -117,7 +147,7 @@ def _options(threads: int | None) -> onnxruntime.SessionOptions:
 
 
 def _providers(gpu: int | None) -> list[Any]:
-    if gpu is None or not cuda_provider_installed():
+    if gpu is None:
         return [CPU_PROVIDER]
     # TF32 would move logits far enough to change verdicts.
     settings = {"device_id": gpu, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
@@ -125,4 +155,5 @@ def _providers(gpu: int | None) -> list[Any]:
 
 
 def _failure(cause: Exception) -> ModelError:
+    raise_if_gpu_failed(cause)
     return ModelError(f"onnxruntime cannot run the network: {cause}", "network_failed")

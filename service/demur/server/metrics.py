@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from demur.predictor import Predictor
 from demur.schema import Answer
-from demur.server.prometheus import BatchHistogram
 from demur.server.settings import METRICS_FOLDER_VARIABLE
 from demur.uncertainty.ood.drift import bands
 
@@ -91,8 +90,8 @@ class Metrics:
 
     def _histogram(
         self, name: str, meaning: str, buckets: Sequence[float], *labels: str
-    ) -> BatchHistogram:
-        return BatchHistogram(
+    ) -> Histogram:
+        return Histogram(
             f"demur_{name}", meaning, labels, registry=self._own_registry, buckets=buckets
         )
 
@@ -139,7 +138,8 @@ class ModelMetrics:
         for stage in _BATCH_STAGES:
             self._stages[stage].observe(latencies[0][stage] / 1e3)
         for stage in _IMAGE_STAGES:
-            self._stages[stage].observe_all([latency[stage] / 1e3 for latency in latencies])
+            for latency in latencies:
+                self._stages[stage].observe(latency[stage] / 1e3)
 
     def _record_verdicts(self, answers: Sequence[Any]) -> None:
         counters = []

@@ -4,10 +4,7 @@ This is the only file that relies on that library's internals. Read it against t
 before raising the upper bound on that dependency.
 """
 
-from bisect import bisect_left
-from collections.abc import Sequence
-
-from prometheus_client import Histogram, values
+from prometheus_client import values
 
 
 def keep_values_in_slot(slot: int) -> None:
@@ -17,14 +14,3 @@ def keep_values_in_slot(slot: int) -> None:
     would leave files to be read at every scrape, and its gauges would be counted for ever.
     """
     values.ValueClass = values.MultiProcessValue(lambda: slot)  # type: ignore[no-untyped-call]
-
-
-class BatchHistogram(Histogram):
-    """A histogram that can take a whole batch's observations at once."""
-
-    def observe_all(self, amounts: Sequence[float]) -> None:
-        """Observe each amount, with one write to the shared file a bucket, not two an amount."""
-        self._sum.inc(sum(amounts))
-        buckets = [bisect_left(self._upper_bounds, amount) for amount in amounts]
-        for bucket in set(buckets):
-            self._buckets[bucket].inc(buckets.count(bucket))

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from demur.errors import DemurError
+from demur.schema import RuntimeName
 from demur.system.hardware import usable_cores, usable_memory
 from demur.system.spelling import option
 from demur.system.text import read_lines
@@ -67,6 +68,9 @@ class Settings(BaseSettings):
         description="worker processes; 0 is one for each usable core, within reason",
     )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N")
+    runtime: RuntimeName = Field(
+        default="onnxruntime", description="onnxruntime, or openvino for CPUs with bfloat16"
+    )
     memory_mib: int = Field(
         default=1280, ge=16, description="each worker's memory for uploads and for decoding them"
     )
@@ -204,7 +208,8 @@ def _is_key(key: object) -> bool:
 
 
 def _automatic_worker_count(settings: Settings) -> int:
-    if settings.device != "cpu" and _NVIDIA_DRIVER.exists():
+    may_use_gpu = settings.device != "cpu" and settings.runtime == "onnxruntime"
+    if may_use_gpu and _NVIDIA_DRIVER.exists():
         return 1  # Each would keep its own copy of everything on the GPU.
     worker_bytes = (_WORKER_MIB + settings.memory_mib) * 2**20
     fitting_in_memory = usable_memory() // worker_bytes

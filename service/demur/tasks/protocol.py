@@ -8,11 +8,10 @@ the third, and a `Task` is a bundle's methods.
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, Literal, NamedTuple, Protocol
 
-import torch
-
 from demur.bundle.contents import Bundle
 from demur.errors import UnprocessableError
-from demur.runtime.session import Session
+from demur.runtime.engine import Engine
+from demur.runtime.session import BaseSession
 from demur.schema import Options
 from demur.tasks.summary import Summary
 from demur.uncertainty.decision import Flags, Scores, Thresholds
@@ -55,7 +54,7 @@ class Field(NamedTuple):
 class Task(Protocol):
     """A bundle that is ready to answer."""
 
-    def __init__(self, bundle: Bundle[Any, Any], device: torch.device, threads: int | None) -> None:
+    def __init__(self, bundle: Bundle[Any, Any], engine: Engine) -> None:
         """Load the graph that the default method needs."""
 
     @property
@@ -67,7 +66,7 @@ class Task(Protocol):
         """The names of the options that the default method reads."""
 
     @property
-    def session(self) -> Session:
+    def session(self) -> BaseSession:
         """The graph that the default method runs."""
 
     @property

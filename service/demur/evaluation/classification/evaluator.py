@@ -90,4 +90,4 @@ def _load(bundle: AnyBundle, inputs: Inputs) -> Runner:
     if not isinstance(bundle.manifest, ClassifierManifest):
         raise DemurError(f"{option('against')} compares classifiers only.")
     bundle.manifest.classes.indices_of(inputs.familiar)
-    return Runner(cast(ClassifierBundle, bundle), inputs.device)
+    return Runner(cast(ClassifierBundle, bundle), inputs.engine)

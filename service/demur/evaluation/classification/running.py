@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from demur.bundle.contents import ClassifierBundle
 from demur.datasets.example import Example
 from demur.evaluation import samples
 from demur.evaluation.protocol import Inputs
 from demur.evaluation.scoring import Scored, Scorer
+from demur.runtime.engine import Engine
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.schema import Options
 from demur.tasks.classification.task import Classifier
@@ -35,8 +34,8 @@ class Runner:
         device: Where to compute.
     """
 
-    def __init__(self, bundle: ClassifierBundle, device: torch.device) -> None:
-        classifier = Classifier(bundle, device)
+    def __init__(self, bundle: ClassifierBundle, engine: Engine) -> None:
+        classifier = Classifier(bundle, engine)
         self.method = classifier.calibrated
         self._bundle = bundle
         self._first_stage = classifier.first_stage(Options())

@@ -45,7 +45,7 @@ def evaluate(bundle: RegressionBundle, inputs: Inputs) -> Outcome:
     """
     if inputs.older is not None:
         raise DemurError(f"{option('against')} compares classifiers only.")
-    method = Regressor(bundle, inputs.device).calibrated
+    method = Regressor(bundle, inputs.engine).calibrated
     familiar, familiar_notes = _run_familiar(bundle, method, inputs.familiar)
     foreign, foreign_notes = samples.drop_taught(bundle, _run_foreign(method, inputs.foreign))
     promises, promise_notes = judge_regression(bundle, familiar, inputs.reviewed)

@@ -21,6 +21,7 @@ from demur.graph.taps import find_taps
 from demur.images.preprocessing import Preprocessing
 from demur.images.sources import Pixels
 from demur.runtime.backbone import TAPS, THUMBNAIL, Backbone, InnerOutputs, Layout
+from demur.runtime.engine import Engine
 from demur.runtime.features import FeatureExtractor
 from demur.runtime.session import Outputs, Session
 from demur.system.spelling import option
@@ -48,7 +49,8 @@ class FeatureGraph:
 
     def extractor(self, device: torch.device) -> FeatureExtractor:
         """Load the graph, ready to run over sets of images."""
-        return FeatureExtractor(self.preprocessing, Backbone(self.graph, self.layout, device))
+        backbone = Backbone(self.graph, self.layout, Engine(device))
+        return FeatureExtractor(self.preprocessing, backbone)
 
 
 def add_backbone_outputs(

@@ -134,7 +134,8 @@ class ModelRepository:
         if served_model and served_model.predictor.manifest.version == bundle.manifest.version:
             return
         try:
-            predictor = Predictor(bundle, self._settings.device, self._threads)
+            settings = self._settings
+            predictor = Predictor(bundle, settings.device, self._threads, settings.runtime)
             predictor.warm_up()
             version = ModelVersion(predictor, ModelMetrics(self._metrics, predictor))
         except (KeyError, RuntimeError) as error:

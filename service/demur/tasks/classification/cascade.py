@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from demur.bundle.contents import ClassifierBundle
 from demur.runtime.backbone import Backbone, BackboneOutput
 from demur.runtime.devices import to_device
+from demur.runtime.engine import Engine
 from demur.schema import Options
 from demur.tasks.classification.head import LaplaceHead
 from demur.tasks.classification.laplace import LaplaceMethod
@@ -38,7 +37,7 @@ class FirstStageMethod(LaplaceMethod):
 
 
 def load_first_stage(
-    bundle: ClassifierBundle, second: LaplaceMethod, device: torch.device, threads: int | None
+    bundle: ClassifierBundle, second: LaplaceMethod, engine: Engine
 ) -> FirstStageMethod | None:
     """Return a bundle's first stage, if it has one. It flags by the thresholds of the second."""
     settings = bundle.manifest.first_stage
@@ -46,9 +45,9 @@ def load_first_stage(
     if settings is None or state is None or bundle.first_stage_graph is None:
         return None
     return FirstStageMethod(
-        backbone=Backbone(bundle.first_stage_graph, settings.layout, device, threads),
-        head=LaplaceHead(state.posterior, settings.sampling, device),
-        detector=to_device(state.detector, device),
+        backbone=Backbone(bundle.first_stage_graph, settings.layout, engine),
+        head=LaplaceHead(state.posterior, settings.sampling, engine.device),
+        detector=to_device(state.detector, engine.device),
         default_thresholds=second.default_thresholds,
         labels=second.labels,
         true_probabilities=second.true_probabilities,

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-import torch
-
 from demur.bundle.classification import MAX_CLASSES_COUNTED, PAPER_THRESHOLD
 from demur.bundle.contents import ClassifierBundle
 from demur.images.streaming import batch_size
 from demur.runtime.backbone import Backbone
 from demur.runtime.devices import to_device
+from demur.runtime.engine import Engine
 from demur.runtime.mc_dropout import MCDropout
 from demur.schema import TOP_CLASSES, Candidate, Options
 from demur.tasks import supported_options
@@ -38,15 +37,14 @@ class Classifier:
     default_method_options = _OPTIONS_USED_BY["calibrated"]
     summarise = staticmethod(summarise)
 
-    def __init__(
-        self, bundle: ClassifierBundle, device: torch.device, threads: int | None = None
-    ) -> None:
+    def __init__(self, bundle: ClassifierBundle, engine: Engine) -> None:
+        device = engine.device
         manifest = bundle.manifest
         state = bundle.state
         self.name = bundle.name
         self.manifest = manifest
         self.calibrated = LaplaceMethod(
-            backbone=Backbone(bundle.graph, manifest.layout, device, threads),
+            backbone=Backbone(bundle.graph, manifest.layout, engine),
             head=LaplaceHead(state.posterior, manifest.sampling, device),
             detector=to_device(state.detector, device),
             default_thresholds=manifest.thresholds.for_deciding(),
@@ -62,8 +60,8 @@ class Classifier:
         self.session = self.calibrated.backbone.session
         self.batch_size = batch_size(manifest.input)
         self.costly_batch_size = self.batch_size
-        self._add_dropout_methods(bundle, device, threads)
-        self._first_stage = load_first_stage(bundle, self.calibrated, device, threads)
+        self._add_dropout_methods(bundle, engine)
+        self._first_stage = load_first_stage(bundle, self.calibrated, engine)
         self.is_cascade = self._first_stage is not None
 
     @property
@@ -115,21 +113,21 @@ class Classifier:
                 fields[f"variance.{part}"] = Field("FP32", [classes])
         return fields
 
-    def _add_dropout_methods(
-        self, bundle: ClassifierBundle, device: torch.device, threads: int | None
-    ) -> None:
+    def _add_dropout_methods(self, bundle: ClassifierBundle, engine: Engine) -> None:
         settings = self.manifest.dropout
         additions = bundle.dropout_graphs
         if settings is None or additions is None:
             return
         layout = self.manifest.layout
-        dropout = MCDropout(bundle.graph, additions, layout, settings, False, device, threads)
+        dropout = MCDropout(
+            bundle.graph, additions, layout, settings, device=engine.device, threads=engine.threads
+        )
         smaller_batch = max(1, self.batch_size // _COSTLY_BATCH_DIVISOR)
         self.costly_batch_size = min(smaller_batch, dropout.batch_size)
 
         head = self.calibrated.head
         detector = self.calibrated.detector
-        correction = to_device(bundle.state.correction, device)
+        correction = to_device(bundle.state.correction, engine.device)
         thresholds = self.calibrated.default_thresholds
         labels = self.manifest.labels
         published = thresholds._replace(confidence=PAPER_THRESHOLD)

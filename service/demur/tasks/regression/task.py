@@ -1,10 +1,11 @@
 """The regression task."""
 
-import torch
+import logging
 
 from demur.bundle.contents import RegressionBundle
 from demur.images.streaming import batch_size
 from demur.runtime.devices import to_device
+from demur.runtime.engine import Engine
 from demur.runtime.mc_dropout import MCDropout
 from demur.schema import Options
 from demur.tasks import supported_options
@@ -23,6 +24,8 @@ _OPTIONS_USED_BY = {
 _MAX_VALUES_PER_REQUEST = 2**20
 _COSTLY_BATCH_DIVISOR = 8
 
+log = logging.getLogger("demur")
+
 
 class Regressor:
     """The `Task` of a bundle that gives each image some numbers."""
@@ -32,9 +35,11 @@ class Regressor:
     default_method_options = _OPTIONS_USED_BY["calibrated"]
     summarise = staticmethod(summarise)
 
-    def __init__(
-        self, bundle: RegressionBundle, device: torch.device, threads: int | None = None
-    ) -> None:
+    def __init__(self, bundle: RegressionBundle, engine: Engine) -> None:
+        if engine.runtime != "onnxruntime":
+            # bfloat16's rounding would count as spread between the passes.
+            log.warning("%s is a regression, which always runs in onnxruntime.", bundle.name)
+        device = engine.device
         manifest = bundle.manifest
         state = bundle.state
         assert bundle.dropout_graphs is not None
@@ -45,7 +50,7 @@ class Regressor:
             manifest.dropout,
             centred=True,
             device=device,
-            threads=threads,
+            threads=engine.threads,
         )
         self.manifest = manifest
         self.calibrated = IntervalMethod(

@@ -16,6 +16,7 @@ from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage, ch
 from demur.export.fitting.tuning import Trial
 from demur.export.recipes.classification.steps import Learnt
 from demur.runtime.backbone import Backbone
+from demur.runtime.engine import Engine
 from demur.system.text import percent, table
 from demur.uncertainty.decision import Thresholds
 
@@ -117,7 +118,7 @@ def _answers(learnt: Learnt, trials: list[Trial], device: torch.device) -> Score
 
 def _milliseconds(backbone: FeatureGraph, device: torch.device) -> float:
     """Time a network as one of the service's workers runs it."""
-    loaded = Backbone(backbone.graph, backbone.layout, device, threads=1)
+    loaded = Backbone(backbone.graph, backbone.layout, Engine(device, threads=1))
     image = np.zeros((1, *backbone.preprocessing.shape), np.uint8)
     times = []
     for _ in range(_TIMED_RUNS):
