@@ -53,6 +53,13 @@ def test_an_option_overrides_its_variable_and_that_the_default(monkeypatch):
         ({}, {"api_keys": [""]}, "unusable API key"),
         ({}, {"api_keys": [SECRET.encode()]}, "unusable API key"),
         ({}, {"api_keys": SECRET}, "must be a list"),
+        ({"DEMUR_CORS_ORIGIN": "example.com"}, {}, "DEMUR_CORS_ORIGIN cannot be.*a scheme"),
+        ({}, {"cors_origin": ["https://example.com/app"]}, "a scheme and a host"),
+        ({}, {"cors_origin": "https://*.example.com"}, "a scheme and a host"),
+        ({}, {"cors_origin": "null"}, "a scheme and a host"),
+        ({"DEMUR_ROOT_PATH": "vision"}, {}, "DEMUR_ROOT_PATH cannot be.*begins with a slash"),
+        ({}, {"root_path": "//example.com"}, "begins with a slash"),
+        ({}, {"root_path": "/a/../b"}, "begins with a slash"),
         ({}, {"api_key": SECRET}, "no option 'api_key'"),
         ({"DEMUR_API_KEYS": SECRET}, {"port": 70000}, "`port` must be at most 65535"),
     ],
@@ -68,6 +75,13 @@ def test_a_mistake_is_refused_without_showing_a_key(
     with pytest.raises(DemurError, match=cause) as refusal:
         read_settings(options)
     assert SECRET not in "".join(traceback.format_exception(refusal.value))
+
+
+def test_origins_and_the_root_path_are_spelt_as_a_browser_sends_them(monkeypatch):
+    monkeypatch.setenv("DEMUR_CORS_ORIGIN", "HTTPS://Example.com:443/, http://[::1]:8080,*")
+    settings = read_settings({"root_path": "/"})
+    assert settings.cors_origin == ("https://example.com", "http://[::1]:8080", "*")
+    assert settings.root_path == ""
 
 
 def test_printed_settings_show_no_key():

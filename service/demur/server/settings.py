@@ -1,11 +1,12 @@
 """What an operator can set, whichever way the service is started."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
@@ -29,6 +30,9 @@ _MOST_AUTOMATIC_WORKERS = 8
 _WORKER_MIB = 768
 """What a worker needs beside `memory_mib`."""
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
+_ORIGIN = re.compile(r"[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d+)?", re.ASCII)
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_PATH_PREFIX = re.compile(r"(/[\w~-][\w.~-]*)*", re.ASCII)
 
 
 def _path_as_text(value: object) -> object:
@@ -41,6 +45,32 @@ def _split_at_commas(value: object) -> object:
     return [key.strip() for key in value.split(",") if key.strip()]
 
 
+def _origins(value: object) -> object:
+    """Return origins as a browser spells them. They come as a list, or with commas between."""
+    listed = [value] if isinstance(value, str) else value
+    if not isinstance(listed, list | tuple | set | frozenset):
+        return value
+    texts = [text.strip() for item in listed for text in str(item).split(",")]
+    return [_origin(text) for text in texts if text]
+
+
+def _origin(text: str) -> str:
+    origin = text.lower().removesuffix("/")
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise ValueError("An origin is a scheme and a host, as in https://app.example.com, or *")
+    scheme, _, _ = origin.partition(":")
+    return origin.removesuffix(_DEFAULT_PORTS.get(scheme, ""))
+
+
+def _path_prefix(text: str) -> str:
+    prefix = text.removesuffix("/")
+    if not _PATH_PREFIX.fullmatch(prefix):
+        raise ValueError("It is a path that begins with a slash, as in /vision/demur")
+    return prefix
+
+
+_Origins = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_origins)]
+_PathPrefix = Annotated[str, AfterValidator(_path_prefix)]
 _PathText = Annotated[str | None, BeforeValidator(_path_as_text)]
 _KeyList = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_at_commas)]
 
@@ -62,6 +92,12 @@ class Settings(BaseSettings):
     )
     host: str = Field(default="127.0.0.1", description="the address to listen on")
     port: int = Field(default=8000, ge=0, le=65535, description="the port; 0 picks a free one")
+    root_path: _PathPrefix = Field(
+        default="", description="the path prefix under which a proxy shows the service"
+    )
+    cors_origin: _Origins = Field(
+        default=(), description="an origin whose pages may call the service, or *; it may repeat"
+    )
     workers: int = Field(
         default=0,
         ge=0,
@@ -158,7 +194,8 @@ def _explain(fault: ErrorDetails, given: Mapping[str, Any]) -> str:
         return f"{name} must be at least {fault['ctx']['ge']:g}, not {fault['input']}."
     if fault["type"] == "less_than_equal":
         return f"{name} must be at most {fault['ctx']['le']:g}, not {fault['input']}."
-    return f"{name} cannot be {fault['input']!r}. {fault['msg']}."
+    reason = fault["msg"].removeprefix("Value error, ")
+    return f"{name} cannot be {fault['input']!r}. {reason}."
 
 
 def _gather_keys(settings: Settings, given_keys: Any) -> tuple[str, ...]:

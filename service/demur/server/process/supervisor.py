@@ -39,6 +39,8 @@ def serve(
     *,
     host: str | None = None,
     port: int | None = None,
+    root_path: str | None = None,
+    cors_origin: str | Sequence[str] | None = None,
     workers: int | None = None,
     device: str | None = None,
     memory_mib: int | None = None,
