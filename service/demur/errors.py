@@ -117,6 +117,7 @@ _CLASS_BY_CODE: dict[str, type[DemurError]] = {
     "too_many_files": TooLargeError,
     "too_many_pixels": TooLargeError,
     "not_an_image": UnsupportedImageError,
+    "unsupported_encoding": UnsupportedImageError,
     "ambiguous_levels": UnprocessableError,
     "bad_base64": UnprocessableError,
     "bad_inference_request": UnprocessableError,

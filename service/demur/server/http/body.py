@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from demur.errors import DemurError, TooLargeError, TooSlowError
 from demur.schema import MAX_BODY_BYTES
+from demur.server.http.compression import Inflater, is_compressed
 from demur.server.http.intake import SMALL_BYTES, Claim, Intake
 
 _GRACE_SHARE = 0.1
@@ -20,9 +21,11 @@ _WATCH_SECONDS = 0.1
 class BodyReader:
     """A context manager that holds the memory of a request's body, and watches its client.
 
-    The work inside the `with` block is cancelled if the client stalls or leaves.
+    The work inside the `with` block is cancelled if the client stalls or leaves. A compressed body
+    is read inflated, and the limits apply to that.
 
     Raises:
+        DemurError: The body's compression is unsupported or damaged.
         TooLargeError: The body is over the limit.
         OverloadedError: There is no memory for the body.
         TooSlowError: The client stalled.
@@ -34,6 +37,10 @@ class BodyReader:
         self.declared_size = int(self.headers.get(b"content-length", 0))
         _check_size(self.declared_size)
         self._receive = request.receive
+        content_encoding = self.headers.get(b"content-encoding")
+        if content_encoding and is_compressed(content_encoding):
+            self._receive = Inflater(request.receive).receive
+            self.declared_size = 0  # As with a chunked body, only the end will tell.
         self._body_seconds = intake.body_seconds
         self._claim = Claim(intake, self.declared_size)
         self._next_chunk_deadline = math.inf

@@ -28,7 +28,7 @@ _FAILURES = {
     408: "The body came too slowly.",
     413: f"The body is over {MAX_BODY_BYTES // 2**20} MiB or {MAX_FILES} files, or the image is "
     f"over {MAX_PIXELS:,} pixels.",
-    415: f"The file is none of {', '.join(FORMATS)}.",
+    415: f"The file is none of {', '.join(FORMATS)}, or the compression is not gzip or deflate.",
     422: "The image is damaged, or a form field or an option is wrong.",
     503: "The service is overloaded or stopping.",
 }
