@@ -74,10 +74,20 @@ def test_an_ambiguous_image_has_a_class_but_no_decision(server):
         {"files": {"file": (None, f"data:image/png;base64,{TEXT}")}},
         {"files": {"file": ("七.txt", SEVEN, "text/plain")}},
         {"files": {"file": SEVEN}, "data": {"comment": "from camera 2"}},
+        {"files": {"image": SEVEN}},
+        {"files": {"images": (None, SEVEN)}},
+        {"files": {"file": SEVEN}, "data": {"image": "a caption"}},
     ],
 )
 def test_every_way_to_send_a_file(server, digits, path, request_):
     assert server.http.post(path, **request_).json()["pmf"] == digits.predict(SEVEN)["pmf"]
+
+
+@pytest.mark.parametrize("name", ["file", "files", "image", "images"])
+def test_a_form_takes_the_names_that_json_does(server, name):
+    for body in ({"files": [(name, SEVEN)] * 2}, {"json": {name: [TEXT] * 2}}):
+        results = server.http.post("/v1/predict/batch", **body).json()["results"]
+        assert [result["class"] for result in results] == ["7", "7"]
 
 
 def test_a_large_upload(server, mnist):
@@ -136,8 +146,8 @@ def test_a_bad_file_fails_alone_in_a_batch(server):
         ("/v1/predict", {"content": b"seven.png"}, 415, "not an image.*seven.png"),
         ("/v1/predict", {"content": SEVEN[:-40]}, 422, "cut off"),
         ("/v1/predict", {"files": {"file": b""}}, 400, "image is empty"),
-        ("/v1/predict", {"files": {"image": SEVEN}}, 422, "'image'.*named 'file'"),
-        ("/v1/predict", {"files": {"image": (None, SEVEN)}}, 422, "no field 'file', only 'image'"),
+        ("/v1/predict", {"files": {"photo": SEVEN}}, 422, "'photo'.*named 'file'"),
+        ("/v1/predict", {"files": {"photo": (None, SEVEN)}}, 422, "no field 'file', only 'photo'"),
         ("/v1/predict", {"content": b"--b--\r\n", "headers": FORM}, 422, "no field 'file'"),
         ("/v1/predict", {"content": PART + SEVEN, "headers": FORM}, 400, "malformed"),
         ("/v1/predict", {"content": b'{"file": '}, 400, "JSON is malformed"),

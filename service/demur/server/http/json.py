@@ -8,13 +8,12 @@ from demur.errors import DemurError, UnprocessableError
 from demur.images.data_urls import as_data_url
 from demur.schema import Options
 from demur.server.http.body import body_too_large
-from demur.server.http.multipart import MAX_FILES, too_many_files, wrong_field
+from demur.server.http.multipart import IMAGE_FIELDS, MAX_FILES, too_many_files, wrong_field
 
 INLINE_JSON_BYTES = 256 * 1024
 """Longer JSON is parsed off the event loop."""
 _MAX_JSON_BYTES = 64 * 2**20
 _MAX_VALUES = 4 * MAX_FILES
-_IMAGE_KEYS = ("file", "files", "image", "images")
 
 
 def is_json(start: bytes) -> bool:
@@ -58,7 +57,7 @@ def read_data_urls(body: bytes) -> list[bytes]:
     if misplaced_options:
         raise wrong_field(min(misplaced_options))
 
-    values = [document[key] for key in _IMAGE_KEYS if key in document]
+    values = [document[key] for key in IMAGE_FIELDS if key in document]
     if len(values) != 1:
         raise _no_images()
     (value,) = values
@@ -72,7 +71,7 @@ def read_data_urls(body: bytes) -> list[bytes]:
 
 def _no_images() -> DemurError:
     return UnprocessableError(
-        f"The JSON must be an object with just one of the keys {', '.join(_IMAGE_KEYS)}, holding "
+        f"The JSON must be an object with just one of the keys {', '.join(IMAGE_FIELDS)}, holding "
         "base64 or a data URL, or a list of those.",
         "missing_file",
     )

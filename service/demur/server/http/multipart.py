@@ -9,6 +9,7 @@ from demur.schema import Options
 
 MAX_FILES = 1024
 FILE_FIELD = "file"
+IMAGE_FIELDS = (FILE_FIELD, "files", "image", "images")
 
 
 class MultipartForm:
@@ -25,8 +26,18 @@ class MultipartForm:
             )
         except MultipartError as error:
             raise _malformed(error) from error
-        self.files: list[io.BytesIO] = []
+        self._files: list[io.BytesIO] = []
+        self._plain_values: list[io.BytesIO] = []
         self._current_field: str | None = None
+        self._current_sink: io.BytesIO | None = None
+
+    @property
+    def files(self) -> list[io.BytesIO]:
+        """The images so far, in order.
+
+        Beside real files, a field such as `image` with no file name is only a caption or an id.
+        """
+        return self._files or self._plain_values
 
     def write(self, chunk: bytes) -> None:
         """Parse the next chunk of the body."""
@@ -36,8 +47,8 @@ class MultipartForm:
             for event in self._parser.parse(chunk):
                 if isinstance(event, MultipartSegment):
                     self._begin_field(event)
-                elif event and self._current_field == FILE_FIELD:
-                    self.files[-1].write(event)
+                elif event and self._current_sink is not None:
+                    self._current_sink.write(event)
         except ParserLimitReached as error:
             raise too_many_files(str(error)) from error
         except MultipartError as error:
@@ -54,8 +65,13 @@ class MultipartForm:
 
     def _begin_field(self, segment: MultipartSegment) -> None:
         self._current_field = segment.name
-        if segment.name == FILE_FIELD:
-            self.files.append(io.BytesIO())
+        self._current_sink = None
+        if segment.name in IMAGE_FIELDS:
+            self._current_sink = io.BytesIO()
+            if segment.filename or segment.name == FILE_FIELD:
+                self._files.append(self._current_sink)
+            else:
+                self._plain_values.append(self._current_sink)
         # Other fields are passed over, unless the client surely meant them to count.
         elif segment.filename or segment.name in Options.model_fields:
             raise wrong_field(segment.name)
