@@ -34,10 +34,11 @@ def enlarged(example, side, kind):
         (head(999_999_999), 413, "body_too_large"),
         (head(100 * MIB) + b'{"file": "'.ljust(200_000, b"A"), 413, "body_too_large"),
         (head(100 * MIB) + png_claiming(9000, 9000).ljust(200_000), 413, "too_many_pixels"),
+        (head(MIB, "/v1/predict/fused?samples=10"), 422, "invalid_option"),
         (b"\x16\x03\x01 a TLS handshake", 400, "bad_http"),
         (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400, "bad_http"),
     ],
-    ids=["bytes", "JSON", "pixels", "TLS", "CONNECT"],
+    ids=["bytes", "JSON", "pixels", "fusion", "TLS", "CONNECT"],
 )
 def test_the_start_of_a_request_is_enough_to_refuse_it(server, start, status, code):
     with server.send(start) as connection:
@@ -127,6 +128,8 @@ def test_a_full_queue_refuses_costly_work_alone_and_drops_that_of_gone_clients(c
     with cramped.send(request), cramped.send(request):
         wait_until(lambda: cramped.metric("demur_queue_depth") > 0)
         wait_until(lambda: cramped.http.post(SLOW, content=SEVEN).status_code == 503)
+        with cramped.send(head(MIB, "/v1/predict/fused")) as fusion:
+            assert reply(fusion)[1]["code"] == "overloaded"
         for path in ("/healthz", "/readyz"):
             assert cramped.http.get(path).status_code == 200
         assert cramped.http.post("/v1/predict", content=SEVEN).status_code == 200

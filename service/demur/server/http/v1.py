@@ -68,6 +68,7 @@ class V1Endpoints:
         # A model that is named twice is used once.
         first, *others = dict.fromkeys(self._repository.get(name) for name in names)
         options = Options.parse(values)
+        first.check_fusion(others, options)
         with BodyReader(request, self._intake) as body:
             uploads = await read_uploads(body, single=False)
             answer = await first.fuse(others, uploads, options, request.scope["request_id"])

@@ -72,8 +72,18 @@ class ServedModel:
         """Refuse what can be refused before the body is read: wrong options, or a full queue."""
         self._queue_with_room(self.version.predictor, options)
 
+    def check_fusion(self, others: Sequence["ServedModel"], options: Options) -> None:
+        """Refuse what can be refused of a fusion before its views are read."""
+        check_fusion([model.predictor for model in (self, *others)], 1, options)
+        self._costly.check_room()
+
     async def predict(
-        self, uploads: list[bytes], options: Options, single: bool, request_id: str
+        self,
+        uploads: list[bytes],
+        options: Options,
+        single: bool,
+        request_id: str,
+        version: ModelVersion | None = None,
     ) -> list[Result]:
         """Return an answer or an error for each image, or for each pair of frames.
 
@@ -82,11 +92,12 @@ class ServedModel:
             options: The request's options.
             single: Whether the request must be for exactly one answer.
             request_id: What the review folder records for these images.
+            version: The version that the request began with. The default is the one in service.
 
         Raises:
             DemurError: The options or the number of uploads are wrong, or there is no room.
         """
-        version = self.version
+        version = version or self.version
         inputs = _group_frames(uploads, version.predictor, single)
         queue = self._queue_with_room(version.predictor, options)
         kind = Predicting(version, options)
