@@ -46,9 +46,11 @@ class Field(NamedTuple):
 
     datatype: Literal["BOOL", "BYTES", "FP32", "INT64"]
     shape: list[int]
-    """For one image."""
+    """For one image. A list of names whose length varies has the shape [-1]."""
     convert: Callable[[Any], Any] | None = None
     """Turns the answer's value into one that the tensor can hold, where it is not one already."""
+    labels: Sequence[str] | None = None
+    """The name of each value, where the field has one for each class."""
 
 
 class Task(Protocol):

@@ -1,9 +1,11 @@
-"""The messages of the Open Inference Protocol, with its extension for binary data."""
+"""The messages of the Open Inference Protocol, with the binary and classification extensions."""
 
+import difflib
 import math
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal
 
@@ -28,8 +30,9 @@ _DTYPES: dict[str, type] = {
 }
 # In binary data, each element of type BYTES is preceded by its length.
 _LENGTH = struct.Struct("<I")
-# What clients and gateways add for their own purposes.
-_FOREIGN_PARAMETERS = ("binary_data_output", "content_type", "headers", "priority", "timeout")
+_MAX_PARAMETERS = 64
+_LONGEST_OPTION = 16
+_MISSPELLING_SIMILARITY = 0.8
 
 
 class InputParameters(BaseModel):
@@ -46,9 +49,26 @@ class RequestInput(BaseModel):
     data: list[str | list[str]] = []
 
 
+class OutputParameters(BaseModel):
+    binary_data: bool | None = None
+    classification: int = pydantic.Field(default=0, ge=0)
+    """tritonclient's `class_count`."""
+
+
 class RequestOutput(BaseModel):
     name: str
-    parameters: dict[str, Any] | None = None
+    parameters: OutputParameters | None = None
+
+
+@dataclass(frozen=True)
+class WantedOutput:
+    """A field of the answers, and the form in which it is to be given."""
+
+    name: str
+    field: Field
+    is_binary: bool
+    class_count: int = 0
+    """If not zero, only this many of the highest values are given, as `VALUE:INDEX:LABEL`."""
 
 
 class InferenceRequest(BaseModel):
@@ -57,7 +77,7 @@ class InferenceRequest(BaseModel):
     id: str | None = None
     inputs: tuple[RequestInput]
     outputs: list[RequestOutput] | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = pydantic.Field(default=None, max_length=_MAX_PARAMETERS)
 
     @property
     def frames(self) -> int:
@@ -67,27 +87,34 @@ class InferenceRequest(BaseModel):
     def options(self) -> Options:
         """Return the options among the parameters, or raise UnprocessableError."""
         given = self.parameters or {}
-        own = {name: value for name, value in given.items() if name not in _FOREIGN_PARAMETERS}
+        own = {name: value for name, value in given.items() if _is_meant_as_option(name)}
         return Options.parse(own)
 
-    def wanted_outputs(self, offered: Collection[str]) -> dict[str, bool]:
-        """Return the names of the outputs to give, and whether each is to be binary.
+    def wanted_outputs(self, offered: Mapping[str, Field]) -> list[WantedOutput]:
+        """Return the outputs to give.
 
         Raises:
-            UnprocessableError: The request names an output that is not offered.
+            UnprocessableError: An output is not offered, or has no classes to count.
         """
         parameters = self.parameters or {}
         binary_by_default = bool(parameters.get("binary_data_output"))
         if not self.outputs:
-            return dict.fromkeys(offered, binary_by_default)
+            return [WantedOutput(name, field, binary_by_default) for name, field in offered.items()]
 
-        wanted = {}
-        for output in self.outputs:
-            own_parameters = output.parameters or {}
-            wanted[output.name] = own_parameters.get("binary_data", binary_by_default)
-        unknown = wanted.keys() - set(offered)
-        if unknown:
-            raise _bad_request(f"There is no output {min(unknown)!r}: use {', '.join(offered)}.")
+        # An output that is named twice is given once.
+        forms = {output.name: output.parameters or OutputParameters() for output in self.outputs}
+        wanted = []
+        for name, form in forms.items():
+            if name not in offered:
+                raise _bad_request(f"There is no output {name!r}: use {', '.join(offered)}.")
+            field = offered[name]
+            if form.classification and field.labels is None:
+                raise _bad_request(
+                    f"The output {name!r} is not a probability for each class: ask for it without "
+                    "`classification` or `class_count`."
+                )
+            is_binary = binary_by_default if form.binary_data is None else form.binary_data
+            wanted.append(WantedOutput(name, field, is_binary, form.classification))
         return wanted
 
 
@@ -128,13 +155,21 @@ def parse_request(body: bytes, json_length: int) -> tuple[InferenceRequest, list
     return request, uploads
 
 
-def encode_output(name: str, field: Field, answers: list[Answer], is_binary: bool) -> EncodedOutput:
+def encode_output(output: WantedOutput, answers: list[Answer]) -> EncodedOutput:
     """Return one field of all the answers as a tensor."""
+    field = output.field
     datatype = field.datatype
-    rows = [_field_value(answer, name, field) for answer in answers]
+    rows = [_field_value(answer, output.name, field) for answer in answers]
+    if output.class_count:
+        assert field.labels is not None
+        datatype = "BYTES"
+        rows = [_highest_classes(row, field.labels, output.class_count) for row in rows]
+    elif field.shape == [-1]:
+        rows = _padded(rows)
+
     values: NDArray[Any] = np.array(rows, _DTYPES[datatype])
-    description: dict[str, Any] = {"name": name, "datatype": datatype, "shape": values.shape}
-    if not is_binary:
+    description: dict[str, Any] = {"name": output.name, "datatype": datatype, "shape": values.shape}
+    if not output.is_binary:
         description["data"] = values.ravel().tolist()
         return EncodedOutput(description)
 
@@ -147,16 +182,32 @@ def encode_output(name: str, field: Field, answers: list[Answer], is_binary: boo
     return EncodedOutput(description, binary_data)
 
 
+def _is_meant_as_option(name: str) -> bool:
+    """Return whether a parameter is an option, or so like one that it must be a misspelling.
+
+    Clients, gateways and tracers add parameters of their own, which are passed over.
+    """
+    return len(name) <= _LONGEST_OPTION and _resembles_an_option(name.lower())
+
+
+@lru_cache(maxsize=256)
+def _resembles_an_option(name: str) -> bool:
+    return bool(difflib.get_close_matches(name, Options.model_fields, 1, _MISSPELLING_SIMILARITY))
+
+
 def _validate(document: Any) -> InferenceRequest:
     try:
         return InferenceRequest.model_validate(document)
     except ValidationError as error:
         fault = error.errors()[0]
         location = ".".join(map(str, fault["loc"])) or "its top"
-        raise _bad_request(
-            f"The request is wrong at {location} ({fault['msg']}). Send one input, named "
-            f"{INPUT_NAME!r}, of type BYTES, with an image file in each element."
-        ) from error
+        message = f"The request is wrong at {location} ({fault['msg']})."
+        if not location.startswith(("outputs", "parameters")):
+            message += (
+                f" Send one input, named {INPUT_NAME!r}, of type BYTES, with an image file in each "
+                "element."
+            )
+        raise _bad_request(message) from error
 
 
 def _text_elements(tensor: RequestInput) -> Iterator[str]:
@@ -183,10 +234,22 @@ def _field_value(answer: Any, name: str, field: Field) -> Any:
     """Return a field of an answer in a form that a tensor can hold."""
     value = answer
     for key in name.split("."):
-        value = value[key]
+        # A list of objects, such as `top`, gives the value of each.
+        value = [item[key] for item in value] if isinstance(value, list) else value[key]
     if field.convert is None:
         return value
     return field.convert(value)
+
+
+def _highest_classes(values: Sequence[float], labels: Sequence[str], count: int) -> list[str]:
+    indices = np.argsort(np.negative(values), kind="stable")[:count]
+    return [f"{values[index]:f}:{index}:{labels[index]}" for index in indices]
+
+
+def _padded(rows: list[list[str]]) -> list[list[str]]:
+    """Return lists of names, each filled up with empty ones to the length of the longest."""
+    width = max(len(row) for row in rows)
+    return [row + [""] * (width - len(row)) for row in rows]
 
 
 def _bad_request(message: str) -> DemurError:

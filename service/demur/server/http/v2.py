@@ -8,7 +8,7 @@ import orjson
 from fastapi import Request, Response
 
 from demur import __version__
-from demur.errors import DemurError, NotFoundError
+from demur.errors import DemurError, NotFoundError, UnprocessableError
 from demur.images.preprocessing import frame_count_error
 from demur.schema import Answer, ModelId, Options
 from demur.server.http import tensors
@@ -16,8 +16,8 @@ from demur.server.http.body import BodyReader
 from demur.server.http.intake import Intake
 from demur.server.http.json import INLINE_JSON_BYTES, check_json_size
 from demur.server.http.responses import json_response
+from demur.server.inference.jobs import ModelVersion
 from demur.server.inference.repository import ModelRepository
-from demur.server.inference.served_model import ServedModel
 
 _JSON_LENGTH_HEADER = "inference-header-content-length"
 _MAX_LENGTH_DIGITS = 18
@@ -32,11 +32,12 @@ class V2Endpoints:
 
     async def server_metadata(self) -> dict[str, Any]:
         """Returns the server's name and extensions."""
-        return {"name": "demur", "version": __version__, "extensions": ["binary_tensor_data"]}
+        extensions = ["binary_tensor_data", "classification", "parameters"]
+        return {"name": "demur", "version": __version__, "extensions": extensions}
 
     async def model_metadata(self, request: Request) -> dict[str, Any]:
         """Returns a model's input and outputs."""
-        predictor = self._served_model(request).predictor
+        predictor = self._version(request).predictor
         frames = predictor.manifest.input.frames
         input_shape = [-1] if frames == 1 else [-1, frames]
         outputs = []
@@ -52,25 +53,27 @@ class V2Endpoints:
 
     async def model_ready(self, request: Request) -> dict[str, Any]:
         """Answers 200 for every model in service."""
-        return {"name": self._served_model(request).predictor.name, "ready": True}
+        return {"name": self._version(request).predictor.name, "ready": True}
 
     async def infer(self, request: Request) -> Response:
         """The input `image` holds image files: in the binary extension, or as base64. Options go
         in `parameters`. One bad image fails the request, since the protocol has no other way."""
         request_id = request.scope["request_id"]
-        served_model = self._served_model(request)
+        served_model = self._repository.get(request.path_params["name"])
+        # Another version may come into service while the body is read.
+        version = self._version(request)
+        _refuse_options_in_query(request)
         served_model.check(Options())
         with BodyReader(request, self._intake) as body:
             inference, uploads = await _read_request(body)
             options = inference.options()
-            predictor = served_model.predictor
+            predictor = version.predictor
             frames = predictor.manifest.input.frames
             if inference.frames != frames:
                 raise frame_count_error(frames, inference.frames)
-            fields = predictor.task.fields(options)
-            wanted = inference.wanted_outputs(fields)
+            wanted = inference.wanted_outputs(predictor.task.fields(options))
             results = await served_model.predict(
-                uploads, options, single=False, request_id=request_id
+                uploads, options, single=False, request_id=request_id, version=version
             )
 
         answers: list[Answer] = []
@@ -79,19 +82,28 @@ class V2Endpoints:
                 content = {"error": f"Image {index}: {result}", "code": result.code}
                 return json_response(content, result.status)
             answers.append(result)
-        outputs = [
-            tensors.encode_output(name, fields[name], answers, is_binary)
-            for name, is_binary in wanted.items()
-        ]
+        outputs = [tensors.encode_output(output, answers) for output in wanted]
         return _inference_response(inference.id or request_id, answers[0]["model"], outputs)
 
-    def _served_model(self, request: Request) -> ServedModel:
-        served_model = self._repository.get(request.path_params["name"])
-        current = served_model.predictor.manifest.version
+    def _version(self, request: Request) -> ModelVersion:
+        version = self._repository.get(request.path_params["name"]).version
+        current = version.predictor.manifest.version
         asked = request.path_params.get("version", current)
         if asked != current:
             raise NotFoundError(f"Version {current} is in service, not {asked!r}.", "unknown_model")
-        return served_model
+        return version
+
+
+def _refuse_options_in_query(request: Request) -> None:
+    """Refuse an option that is given as /v1 takes it, lest the caller think that it applied."""
+    if not request.scope["query_string"]:
+        return
+    misplaced = request.query_params.keys() & Options.model_fields.keys()
+    if misplaced:
+        raise UnprocessableError(
+            f"{min(misplaced)} is in the query string: under /v2, options go in `parameters`.",
+            "invalid_option",
+        )
 
 
 async def _read_request(body: BodyReader) -> tuple[tensors.InferenceRequest, list[bytes]]:

@@ -19,6 +19,7 @@ from demur.tasks.classification.summary import summarise
 from demur.tasks.flags import FLAG_FIELDS
 from demur.tasks.protocol import Field, Method
 from demur.uncertainty.decision import Thresholds
+from demur.uncertainty.laplace.predictive import MAX_CLASSES_SAMPLED
 
 _OPTIONS_USED_BY = {
     "calibrated": {"gamma", "samples", "logits", "spread", "coverage"},
@@ -101,13 +102,22 @@ class Classifier:
             "class": Field("BYTES", []),
             "class_index": Field("INT64", []),
             "confidence": Field("FP32", []),
-            "pmf": Field("FP32", [classes]),
+            "pmf": Field("FP32", [classes], labels=self.manifest.labels),
             "top": Field("BYTES", [min(TOP_CLASSES, classes)], _class_names),
             "decision": Field("BYTES", [], lambda decision: decision or ""),
             **FLAG_FIELDS,
         }
         if self.is_cascade:
             fields["stage"] = Field("INT64", [])
+        if options.coverage:
+            fields["prediction_set"] = Field("BYTES", [-1])
+        if options.spread:
+            fields["top.spread"] = Field("FP32", [min(TOP_CLASSES, classes), 2])
+        if options.logits:
+            leading = min(MAX_CLASSES_SAMPLED, classes)
+            fields["logits.classes"] = Field("BYTES", [leading])
+            fields["logits.mean"] = Field("FP32", [leading])
+            fields["logits.covariance"] = Field("FP32", [leading, leading])
         if options.method in _DROPOUT_METHODS:
             for part in ("data", "model", "total"):
                 fields[f"variance.{part}"] = Field("FP32", [classes])
