@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from demur.errors import UnauthorisedError
+from demur.server.http.prefix import route_path
 from demur.server.http.probes import PROBE_PATHS
 from demur.server.http.responses import error_response
 
@@ -27,7 +28,7 @@ class ApiKeyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         offered = _offered_keys(scope)
-        if _is_open(scope["path"]) or self._accepts_any(offered):
+        if _is_open(route_path(scope)) or self._accepts_any(offered):
             await self._app(scope, receive, send)
             return
 
@@ -50,7 +51,9 @@ class ApiKeyMiddleware:
 
 
 def _is_open(path: str) -> bool:
-    return path in OPEN_PATHS or path.startswith(_OPEN_FOLDERS)
+    # A path with a slash too many or too few is only redirected.
+    usual_path = path.removesuffix("/") or "/"
+    return usual_path in OPEN_PATHS or path.startswith(_OPEN_FOLDERS)
 
 
 def _offered_keys(scope: Scope) -> list[bytes]:

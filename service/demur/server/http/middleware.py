@@ -1,4 +1,4 @@
-"""The ASGI middleware that gives each HTTP request an id, and counts and logs it.
+"""The ASGI middleware that every HTTP request passes through.
 
 The wrappers of `send` return its awaitable instead of awaiting it, which saves a coroutine for
 each message.
@@ -25,6 +25,37 @@ _VALID_ID = re.compile(rb"[!-~]{1,128}")
 _UNLOGGED_ROUTES = frozenset({*PROBE_PATHS, "/metrics"})
 
 log = logging.getLogger("demur")
+
+
+class ExpectMiddleware:
+    """Closes the connection after answering `Expect: 100-continue` without asking for the body.
+
+    The client then never sends that body, and its next request would be taken for it.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        for name, _ in scope["headers"]:
+            if name == b"expect":
+                return self._close_unless_read(scope, receive, send)
+        return self._app(scope, receive, send)
+
+    async def _close_unless_read(self, scope: Scope, receive: Receive, send: Send) -> None:
+        asked_for_body = False
+
+        def receive_and_note() -> Awaitable[Message]:
+            nonlocal asked_for_body
+            asked_for_body = True
+            return receive()
+
+        def send_and_close(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start" and not asked_for_body:
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            return send(message)
+
+        await self._app(scope, receive_and_note, send_and_close)
 
 
 class RequestIdMiddleware:

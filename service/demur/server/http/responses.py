@@ -54,7 +54,8 @@ def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=_CLIENT_CLOSED_REQUEST)
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']}. See /docs."
+        docs = request.scope.get("root_path", "") + "/docs"
+        message = f"{error.detail}: {request.method} {request.scope['path']}. See {docs}."
         code = error.detail.lower().replace(" ", "_")
         headers = dict(error.headers or {})
         return json_response(failure(DemurError(message, code)), error.status_code, headers)

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from demur.errors import DemurError, OverloadedError
+from demur.server.http.prefix import route_path
 from demur.server.http.responses import error_response
 
 _REFUSAL_SECONDS = 0.05
@@ -81,4 +82,4 @@ class UploadRouter:
     def _match(self, scope: Scope) -> _Match | None:
         if scope["method"] != "POST":
             return None
-        return self._matches.get(scope["path"])
+        return self._matches.get(route_path(scope))
