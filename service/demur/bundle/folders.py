@@ -6,17 +6,20 @@ find it there with `readable_folder` until the new one has its name.
 """
 
 import ctypes
-import fcntl
 import os
 import re
 import secrets
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from demur.bundle.permissions import inherit_permissions
+
+if sys.platform != "win32":
+    import fcntl
 
 # Linux's constants for `renameat2`.
 _AT_FDCWD = -100
@@ -84,6 +87,10 @@ def folders_in(parent: Path) -> set[Path]:
 @contextmanager
 def _locked(*folders: Path) -> Iterator[None]:
     """Lock the folders themselves, which leaves no file behind and ends with a killed process."""
+    if sys.platform == "win32":  # It cannot lock a folder, so writers there do not take turns.
+        yield
+        return
+
     by_inode = {}
     for folder in folders:
         status = folder.stat()
@@ -135,6 +142,8 @@ def _swap(new: Path, folder: Path) -> None:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two paths in one step, and return whether the system and the file system could."""
+    if sys.platform != "linux":
+        return False
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     if renameat2 is None:
         return False
@@ -180,6 +189,8 @@ def _write_durably(path: Path, content: bytes) -> None:
 
 def _sync_folder(folder: Path) -> None:
     """Write the folder's list of entries to the disk."""
+    if sys.platform == "win32":  # It cannot open a folder.
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     with suppress(OSError):  # Not every file system can.
         os.fsync(descriptor)

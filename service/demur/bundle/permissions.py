@@ -30,6 +30,9 @@ def _count_rights(file: Path) -> int:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
+    if sys.platform == "win32":  # It has no such owners or modes.
+        return
+
     old_status = old.stat()
     with suppress(OSError):  # Only a member of the group may.
         os.chown(new, _UNCHANGED, old_status.st_gid)

@@ -5,11 +5,13 @@ Whatever loads torch is imported on first use, so that `--help` is instant.
 
 import gc
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import demur
+from demur.errors import DemurError
 from demur.schema import RuntimeName
 
 _SUCCEEDED = 0
@@ -19,6 +21,8 @@ _FAILED_CHECK = 3
 
 def serve(**options: Any) -> int:
     """Serve until a signal says to stop."""
+    if sys.platform == "win32":
+        raise DemurError("The service does not run on Windows: use WSL or the Docker image.")
     demur.serve(**options)
     return _SUCCEEDED
 

@@ -26,7 +26,8 @@ def atomic_file(path: Path) -> Iterator[Path]:
             temporary.touch(0o600)
             temporary.chmod(permissions)
         yield temporary
-        with temporary.open("rb") as file:
+        # Windows flushes only a file that is open for writing.
+        with temporary.open("r+b") as file:
             os.fsync(file.fileno())  # Some file systems tell of a full disk only now.
         temporary.replace(target)
     finally:
