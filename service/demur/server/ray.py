@@ -6,6 +6,7 @@ import torch
 from ray import serve
 from starlette.types import ASGIApp
 
+from demur.errors import DemurError
 from demur.server.http.app import Application
 from demur.server.settings import read_settings
 
@@ -20,7 +21,7 @@ def application(arguments: dict[str, Any]) -> Any:
         arguments: `replicas`, each replica's `cpus` and `gpus`, and the fields of `Settings`.
 
     Raises:
-        DemurError: A setting is unknown or not valid.
+        DemurError: A setting is unknown or not valid, or asks for a GPU while `gpus` is 0.
     """
     options = dict(arguments)
     replicas = int(options.pop("replicas", 1))
@@ -28,6 +29,15 @@ def application(arguments: dict[str, Any]) -> Any:
     gpus = float(options.pop("gpus", 0))
     # Ray owns the port, and on Kubernetes DEMUR_PORT may hold a Service's URL.
     settings = read_settings({"port": 0} | options)
+    if gpus == 0:
+        # Ray hides no GPU from a replica that has reserved none, so they would all take the first.
+        if settings.device.startswith("cuda"):
+            raise DemurError(
+                f"The device {settings.device!r} needs each replica to reserve a GPU: give gpus=1, "
+                "or a share such as gpus=0.25."
+            )
+        if settings.device == "auto":
+            settings = settings.model_copy(update={"device": "cpu"})
 
     def build() -> ASGIApp:
         torch.set_num_threads(1)
