@@ -15,7 +15,7 @@ COPY . /source
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir /source \
     && if [ "$VARIANT" = cuda ]; then \
-        pip uninstall -y onnxruntime && pip install --no-cache-dir onnxruntime-gpu; \
+        pip install --no-cache-dir --force-reinstall --no-deps onnxruntime-gpu; \
     else \
         python -c "import torch; assert not torch.version.cuda"; \
     fi
