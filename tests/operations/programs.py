@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import socket
 import subprocess
+import threading
 import time
 from contextlib import contextmanager, suppress
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -33,6 +36,45 @@ def started(command, ready_url, **popen):
         try:
             wait_until(lambda: answers(ready_url))
             yield
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def stand_in(handler):
+    """Python's own HTTP server, in place of a web site or a replica. Yields its port."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+def is_listening(port):
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def nginx(folder, replica_ports, changes=None):
+    """With the shipped configuration, but for the ports and `changes`. Yields its port."""
+    site = (DOCKER / "nginx.conf").read_text()
+    for old, new in (changes or {}).items():
+        assert old in site
+        site = site.replace(old, new)
+    front = free_port()
+    for usual, port in enumerate([front, *replica_ports], 8000):
+        site = site.replace(f"127.0.0.1:{usual}", f"127.0.0.1:{port}")
+    folders = "".join(
+        f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    main = "daemon off; pid pid; error_log error.log warn; events {}"
+    (folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {folders} {site} }}")
+    with subprocess.Popen(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
+        try:
+            wait_until(lambda: is_listening(front))
+            yield front
         finally:
             process.terminate()
 

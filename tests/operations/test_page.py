@@ -1,11 +1,10 @@
 import math
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from demur.bundle.locations import artifacts_folder
 from demur.bundle.store import read_bundle, write_bundle
@@ -14,9 +13,7 @@ from tests.operations.programs import run
 from tests.serving import Server
 
 SAMPLES = artifacts_folder() / "samples"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 HOSTILE = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=20_000)
 
 
 def arc(x, y, width, height, start, end):
@@ -36,12 +33,6 @@ STROKES = {
     "8": [arc(0.5, 0.31, 0.17, 0.16, 0, 360), arc(0.5, 0.67, 0.2, 0.2, 0, 360)],
     "9": [[*arc(0.48, 0.33, 0.19, 0.17, 0, 360), (0.6, 0.88)]],
 }
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 
 
 @pytest.fixture

@@ -8,27 +8,17 @@ from contextlib import ExitStack
 import httpx
 
 from demur.bundle.locations import artifacts_folder
-from tests.operations.programs import DOCKER, answers, started
+from tests.operations.programs import answers, nginx
 from tests.serving import Server, free_port, under_load, wait_until
 
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 
 
 def test_a_rolling_restart_behind_nginx_fails_no_request(tmp_path):
-    front, *backs = ports = [free_port() for _ in range(3)]
-    site = (DOCKER / "nginx.conf").read_text()
-    for usual, port in enumerate(ports, 8000):
-        site = site.replace(f"127.0.0.1:{usual}", f"127.0.0.1:{port}")
-    folders = "".join(
-        f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    main = f"daemon off; pid pid; events {{}} http {{ access_log off; {folders} {site} }}"
-    (tmp_path / "nginx.conf").write_text(main)
-    nginx = ["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]
-    url = f"http://127.0.0.1:{front}"
+    backs = [free_port(), free_port()]
     with ExitStack() as stack:
         replicas = [stack.enter_context(Server("--port", port)) for port in backs]
-        stack.enter_context(started(nginx, f"{url}/readyz"))
+        url = f"http://127.0.0.1:{stack.enter_context(nginx(tmp_path, backs))}"
         with under_load(f"{url}/v1/predict", SEVEN, clients=8) as replies:
             for old, port in zip(replicas, backs, strict=True):
                 wait_until(lambda s=old: s.metric("demur_predictions_total") > 100)
@@ -48,7 +38,7 @@ from demur.server.ray import application
 ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, _node_ip_address="127.0.0.1",
          object_store_memory=10**8, log_to_driver=False)
 serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
-serve.run(application({"replicas": "2"}))
+serve.run(application({"replicas": "2"}), route_prefix="/vision")
 for _ in sys.stdin:
     (details,) = serve.context._get_global_client().get_serve_details()["applications"].values()
     replicas = details["deployments"]["demur"]["replicas"]
@@ -74,8 +64,9 @@ def test_two_ray_replicas_serve_and_one_can_be_killed():
 
 def kill_one_of_two_ray_replicas():
     port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    url, patient = f"http://127.0.0.1:{port}", {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
-    quiet = os.environ | ON_THIS_MACHINE_ONLY | patient
+    url = f"http://127.0.0.1:{port}/vision"
+    patient = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
+    quiet = os.environ | ON_THIS_MACHINE_ONLY | patient | {"DEMUR_API_KEYS": "secret"}
     with subprocess.Popen(
         [sys.executable, "-c", CLUSTER, str(port)], env=quiet, **pipes
     ) as cluster:
@@ -87,7 +78,8 @@ def kill_one_of_two_ray_replicas():
 
         def serving():
             """The replicas that have made predictions, each known by when its series began."""
-            with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+            key = {"x-api-key": "secret"}
+            with httpx.Client(base_url=url, headers=key, timeout=60, trust_env=False) as http:
                 for _ in range(30):
                     assert http.post("/v1/predict", content=SEVEN).json()["class"] == "7"
                 pages = [http.get("/metrics").text for _ in range(30)]
@@ -95,7 +87,10 @@ def kill_one_of_two_ray_replicas():
             return {re.search(r"demur_batch_size_created{\S* (\S+)", page)[1] for page in busy}
 
         victim, survivor = replicas()
-        assert answers(f"{url}/v2/health/ready")
+        for path in ("/v2/health/ready", "/docs", "/static-offline-docs/swagger-ui.css", "/"):
+            assert answers(url + path)
+        assert httpx.get(url, trust_env=False).headers["location"] == "/vision/"
+        assert httpx.get(f"{url}/v1/models", trust_env=False).status_code == 401
         before = serving()
         assert len(before) == 2
         os.kill(victim, signal.SIGKILL)

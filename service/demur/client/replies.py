@@ -8,9 +8,11 @@ from typing import Any, cast
 
 import httpx
 
-from demur.errors import DemurError, UnavailableError, error_for
+from demur.errors import DemurError, TooLargeError, UnavailableError, error_for
 from demur.schema import Answer, Fused
 from demur.tasks.presentation import presenter_for
+
+_GATEWAY_STATUSES = (502, 503, 504)
 
 
 def read_answer(response: httpx.Response) -> Answer:
@@ -53,6 +55,18 @@ def _as_answer(document: dict[str, Any]) -> Answer:
 
 
 def _not_demur(response: httpx.Response) -> DemurError:
+    if response.status_code == TooLargeError.status:
+        return TooLargeError(
+            f"A proxy at {response.url} refused the request as too large: raise its limit, which "
+            "in nginx is client_max_body_size.",
+            "body_too_large",
+        )
+    if response.status_code in _GATEWAY_STATUSES:
+        return UnavailableError(
+            f"A proxy at {response.url} answered {response.status_code}: the service behind it is "
+            "down, or took longer than the proxy allows.",
+            "unreachable",
+        )
     return UnavailableError(
         f"{response.url} answered {response.status_code}, and not as demur does: check the URL.",
         "unreachable",
