@@ -104,3 +104,19 @@ def test_a_misspelt_column_is_not_replaced_by_another(tmp_path):
     (tmp_path / "set.csv").write_text("path,angle,label\na.png,0.5,3\n")
     with pytest.raises(DataError, match="does not have all of the columns 'angel'"):
         open_regression_set(tmp_path / "set.csv", ["angel"])
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy", "mended", "columns"),
+    [
+        ("path,angle,speed\na.png,1,2", "name those that the network predicts", None, ["angle"]),
+        ('a.png,"1,0"', "plain number, such as -1234.5", "a.png,1.0", []),
+        ("a.png,1\na.png,2", "keep one of them", "a.png,1", []),
+        ("a.png,1\na.png,(foreign)", "keep one of them", "a.png,1", []),
+    ],
+)
+def test_the_remedy_for_a_table_works(tmp_path, text, remedy, mended, columns):
+    with pytest.raises(DataError, match=remedy):
+        read(tmp_path, text)
+    (example,) = read(tmp_path, mended or text, columns)
+    assert target_of(example, [1]).tolist() == [1]

@@ -23,7 +23,9 @@ PETS = ["set/cat/1.png", "set/dog/2.png"]
 FLAT = ["set/1.png", "set/2.png"]
 TRAIN = ["set/train/cat/1.png", "set/train/dog/2.png"]
 GOOD_TABLE = "path,label\n1.png,cat\n2.png,dog"
+SPLIT_TABLE = "path,label,split\n1.png,cat,{0}\n2.png,dog,{0}\n3.png,cat,{1}"
 TABLE = "set/labels.csv"
+IDX = "set/train-images-idx3-ubyte"
 
 
 @dataclass
@@ -80,9 +82,9 @@ def change(files=None, remove=(), **options):
 
 
 def save_idx(*_):
-    Path("set").mkdir()
+    Path("set").mkdir(exist_ok=True)
     header = np.array([0x803, 2, 4, 5], ">u4").tobytes()
-    Path("set/train-images-idx3-ubyte").write_bytes(header + IMAGES[:2].tobytes())
+    Path(IDX).write_bytes(header + IMAGES[:2].tobytes())
     Path("set/train-labels-idx1-ubyte").write_bytes(np.array([0x801, 2], ">u4").tobytes() + b"\0\1")
 
 
@@ -92,6 +94,12 @@ def save_npz(**arrays):
 
 def save_zip(path="set.zip", extra=()):
     return lambda *_: zipped(path, dict.fromkeys([*PETS, *extra]))
+
+
+def save_zip_that_leads_out(*_):
+    write(Path(), dict.fromkeys(PETS))
+    rows = [f"{Path(name).absolute()},{Path(name).parent.name}" for name in PETS]
+    zipped("set.zip", {"labels.csv": "\n".join(rows)})
 
 
 def unpack(archive, folder):
@@ -133,6 +141,40 @@ REFUSALS = {
     "There is a test split": (
         steps(files(*TRAIN, "set/test set/cat/3.png"), TRAINED),
         lambda command, message: paste("calibration")(command, message.partition("add")[2]),
+    ),
+    "There is a test split.*labels.csv": (
+        steps(flat_table(SPLIT_TABLE.format("train", "test")), files("set/3.png"), TRAINED),
+        lambda command, message: paste("calibration")(command, message.partition("add")[2]),
+    ),
+    "Write train, val or test": (
+        steps(flat_table(SPLIT_TABLE.format(0, 1)), files("set/3.png")),
+        change({TABLE: SPLIT_TABLE.format("train", "val")}),
+    ),
+    "set does not exist": (change(), files(*PETS)),
+    "no images in set that --exclude": (
+        steps(files(*PETS), change(exclude=["*.png"])),
+        change(exclude=[]),
+    ),
+    "--exclude needs a pattern": (
+        steps(files(*PETS, "set/cat/3_mask.png"), change(exclude=[""])),
+        lambda command, message: change(exclude=re.findall("'(.+)'", message))(command, message),
+    ),
+    "not a regular expression": (
+        steps(files("set/cat/part1_a.png", "set/dog/part2_a.png"), change(group_by="*_")),
+        lambda command, message: change(group_by=message.split("'")[-2])(command, message),
+    ),
+    "must hold an object for each image": (
+        steps(files(*FLAT), change({"set/metadata.jsonl": '["1.png", "cat"]'})),
+        change({"set/metadata.jsonl": '{"f": "1.png", "label": 0}\n{"f": "2.png", "label": 1}'}),
+    ),
+    "not a readable IDX file.*download it again": (
+        steps(files(IDX), change(data=[IDX])),
+        save_idx,
+    ),
+    "save it again with numpy.savez": (steps(files("set.npz"), AS_NPZ), GOOD_NPZ),
+    "outside itself.*unpack it yourself": (
+        steps(save_zip_that_leads_out, change(data=["set.zip/labels.csv"])),
+        steps(unpack("set.zip", "unpacked"), change(data=["unpacked/labels.csv"])),
     ),
     "keep them in val/": (steps(files(*TRAIN), TRAINED), files("set/val/cat/3.png")),
     "pass --unseen": (steps(files(*PETS), TRAINED), change(unseen=True)),

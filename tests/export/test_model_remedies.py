@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -17,13 +18,18 @@ from torch import nn
 from demur.datasets.class_names import read_names
 from demur.datasets.example import Example
 from demur.errors import ModelError
+from demur.export.backbone.dropout_graphs import DropoutConfig, add_dropout
+from demur.export.backbone.feature_graph import HEAD_INPUT
 from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.regression import regression_network
 from demur.export.backbone.splitting import headless_network, split_network
 from demur.export.checks.classes import trained_classes
-from demur.export.fitting.splits import Sets
+from demur.export.fitting.posterior import choose_covariance
+from demur.export.fitting.sets import Sets
 from demur.export.sources.opening import open_model
-from tests.networks import graph
+from demur.graph.editing import copied
+from demur.runtime.backbone import OUTPUT
+from tests.networks import graph, quantised
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 COLOURS = ["red", "green", "blue"]
@@ -34,11 +40,14 @@ EXAMPLES = [
 ]
 WEIGHTS = {
     "w": np.eye(3, dtype=np.float32),
-    "six": np.ones((6, 1), np.float32),
+    "six": np.ones((6, 3), np.float32),
     "one": np.float32(1),
+    "yes": np.bool_(True),
+    "wide": np.ones((3, 3000), np.float32),
 }
 POOL = "p = GlobalAveragePool(x) f = Flatten(p)"
 PLAIN = f"{POOL} y = MatMul(f, w)"
+CPU = torch.device("cpu")
 STORIES = []
 
 
@@ -63,11 +72,19 @@ def export(model, weights=None, new_head=False, task=None, labels=None, layers=1
     examples = options.pop("examples", EXAMPLES)
     source = open_model(model, weights)
     if task == "regression":
-        return regression_network(prepare_network(source, examples, options, True)).backbone
+        backbone = regression_network(prepare_network(source, examples, options, True)).backbone
+        add_dropout(backbone, OUTPUT, DropoutConfig(adf=False), CPU)
+        return backbone
     if new_head:
         return headless_network(source, examples, options)
     check_accuracy = options.pop("expect_accuracy", None) is None
-    network = split_network(source, examples, options, layers)
+    covariance = options.pop("covariance", None)
+    dropout = DropoutConfig(options.pop("adf", False), options.pop("dropout_layers", None))
+    passes = options.pop("dropout", False) or dropout.adf
+    network = split_network(source, examples, options, layers, passes)
+    choose_covariance(network.backbone.layout, len(network.weights[0]), covariance)
+    if passes:
+        add_dropout(network.backbone, HEAD_INPUT, dropout, CPU)
     if labels:
         trained_classes(network, Sets(examples, None), read_names(labels), check_accuracy)
     return network.backbone
@@ -98,6 +115,41 @@ def saved_vit(folder, architecture="ViTForImageClassification", processor=None, 
 def a_placeholder_is_fetched():
     Path("net.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     refused("Fetch the file itself", "net.onnx")
+    return export(onnx_file())
+
+
+@story
+def a_failed_download_is_made_again():
+    refused("net.onnx does not exist", "net.onnx")
+    Path("net.onnx").symlink_to("blob")
+    refused("is a link to blob.*Download the file again", "net.onnx")
+    Path("blob").write_text("<!DOCTYPE html>")
+    refused("Download the raw file", "net.onnx")
+    Path("blob").write_text("")
+    refused("is empty. Download", "net.onnx")
+    return export(onnx_file())
+
+
+@story
+def a_network_that_is_too_large_is_given_in_int8():
+    large = {"v": RANDOM.random((3, 300), np.float32), "w": RANDOM.random((300, 3), np.float32)}
+    body = f"{POOL} h = MatMul(f, v) r = Relu(h) y = MatMul(r, w)"
+    model = graph(f"(float[N, 3, 8, 8] x) => (float[N, 3] y) {{ {body} }}", **large)
+    small = quantised(copied(model), "QDQ", RANDOM.random((4, 3, 8, 8), np.float32), Path())
+    for name, network in (("large", model), ("small", small)):
+        saving = {"location": f"{name}.data", "size_threshold": 500}
+        onnx.save(network, f"{name}.onnx", save_as_external_data=True, **saving)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", 5000)
+        refused("under 2 GB.*an ONNX file of this one in int8", "large.onnx")
+        return export("small.onnx")
+
+
+@story
+def a_graph_that_is_miswired_is_exported_again():
+    circle = onnx_file(f"{POOL} a = Add(f, y) y = MatMul(a, w)")
+    refused("in a circle: export it again", circle)
+    refused("depends on the image: export it again", onnx_file("y = Relu(w)"))
     return export(onnx_file())
 
 
@@ -182,7 +234,10 @@ def bare_weights_get_their_network():
 @story
 def a_pickled_model_is_saved_as_weights_and_given_its_own_layers():
     changed = nn.Sequential(*module(), nn.ReLU(), nn.Linear(3, 3))
+    refused("net.pth does not exist", module(), weights="net.pth")
     torch.save(changed, "net.pth")
+    Path("cut.pth").write_bytes(Path("net.pth").read_bytes()[:500])
+    refused("Download or save it again", module(), weights="cut.pth")
     refused(r"torch.save\(model.state_dict\(\), path\)", module(), weights="net.pth")
     torch.save({"model": changed.state_dict(), "ema": changed.state_dict()}, "net.pth")
     refused("save the one to serve in a file of its own", module(), weights="net.pth")
@@ -244,7 +299,7 @@ def an_input_gains_a_batch_axis():
 
 @story
 def two_frames_are_a_regression():
-    model = onnx_file(f"{POOL} y = MatMul(f, six)", "float[N, 6, 8, 8] x")
+    model = onnx_file(f"{POOL} h = MatMul(f, six) y = MatMul(h, w)", "float[N, 6, 8, 8] x")
     named = refused(r"two frames use (task='\w+')", model)[1]
     pairs = [Example("", (example.source, example.source)) for example in EXAMPLES]
     return export(model, examples=pairs, frames=2, **keywords(named))
@@ -296,6 +351,60 @@ def fewer_layers_are_uncertain():
 
 
 @story
+def joined_branches_have_one_uncertain_layer():
+    model = onnx_file(f"{POOL} r = Relu(f) a = MatMul(f, w) b = MatMul(r, w) y = Add(a, b)")
+    most = refused(r"2 branches, so `layers` can be at most (\d)", model, layers=2)[1]
+    return export(model, layers=int(most))
+
+
+@story
+def a_covariance_that_is_too_costly_is_left_out():
+    model = onnx_file(f"{POOL} h = MatMul(f, w) r = Relu(h) y = MatMul(r, wide)")
+    refused("GB: leave the option out", model, covariance="full", layers=2)
+    refused("couple the logits.*leave them out", model, layers=2)
+    return export(model)
+
+
+@story
+def adf_gives_way_to_dropout():
+    model = onnx_file(f"{POOL} h = MatMul(f, w) r = Floor(h) y = MatMul(r, w)")
+    named = refused(r"export with (\S+) in place of adf", model, adf=True)[1]
+    return export(model, **keywords(named))
+
+
+@story
+def dropout_keeps_to_the_layers_after_a_branch():
+    branches = "then_branch = a () => (float[N, 3] t) { t = Relu(g) }, "
+    branches += "else_branch = b () => (float[N, 3] e) { e = Abs(g) }"
+    body = f"{POOL} h = MatMul(f, w) r = Relu(h) g = MatMul(r, w) i = If<{branches}>(yes)"
+    model = onnx_file(f"{body} y = MatMul(i, w)")
+    refused("cannot repeat the If.*a smaller `dropout_layers`", model, dropout=True)
+    return export(model, dropout=True, dropout_layers=1)
+
+
+@story
+def a_regression_network_gains_layers():
+    refused("has no layer.*[Gg]ive", onnx_file(f"{POOL} y = Relu(f)"), task="regression")
+    refused("give one that has a hidden layer", onnx_file(), task="regression")
+    refused("one row of outputs an image", onnx_file(f"{POOL} y = Transpose(f)"), task="regression")
+    return export(onnx_file(f"{POOL} h = MatMul(f, w) y = MatMul(h, w)"), task="regression")
+
+
+@story
+def a_network_that_takes_a_prompt_is_wrapped():
+    class Prompted(nn.Sequential):
+        def forward(self, images, prompt):
+            return super().forward(images) + prompt
+
+    class Wrapped(nn.Sequential):
+        def forward(self, images):
+            return self[0](images, 1.0)
+
+    refused("wrap it in a module that supplies the rest", Prompted(*module()))
+    return export(Wrapped(Prompted(*module())))
+
+
+@story
 def a_network_in_training_mode_is_exported_again():
     body = "m = ReduceMean<axes = [0]>(x) d = Sub(x, m) p = GlobalAveragePool(d) f = Flatten(p)"
     refused("in evaluation mode", onnx_file(f"{body} y = MatMul(f, w)"))
@@ -340,6 +449,9 @@ def a_hugging_face_folder_is_mended_step_by_step():
     torch.save(network.state_dict(), "trained.pth")
 
     reference = refused(r"as in (hf:\S+) or", "vit")[1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        refused("pip install transformers torchvision", reference)
     refused("Copy that file from the model that it was trained from", reference)
     Path("base.json").rename("vit/preprocessor_config.json")
     refused("give the trained weights with `weights`", reference)
@@ -363,6 +475,17 @@ def a_resizing_that_cannot_be_reproduced_is_chosen():
     saved_vit("vit", processor=hf.DonutImageProcessor(size=size, do_align_long_axis=True))
     refused("Choose the nearest way with `fit`", "hf:vit")
     return export("hf:vit", fit="pad", size=8)
+
+
+@story
+def a_scaling_that_cannot_be_reproduced_is_given():
+    hf = pytest.importorskip("transformers")
+    inverting = hf.ViTImageProcessorPil(size={"height": 8, "width": 8}, image_std=[-0.5] * 3)
+    saved_vit("vit", processor=inverting)
+    refused("Give the nearest scaling with `scale`, `mean` and `std`", "hf:vit")
+    scaling = {"scale": 1 / 255, "mean": 0.5, "std": 0.5}
+    refused("Choose the nearest way with `fit`", "hf:vit", **scaling)
+    return export("hf:vit", fit="stretch", **scaling)
 
 
 @story
@@ -392,6 +515,6 @@ def test_the_remedy_works(follow, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     backbone = follow()
     frames = (EXAMPLES[0].source,) * backbone.preprocessing.frames
-    images = backbone.extractor(torch.device("cpu")).extract([Example("", frames)], "Trying")
+    images = backbone.extractor(CPU).extract([Example("", frames)], "Trying")
     assert images.output.features.isfinite().all()
     assert len(images.examples) == 1

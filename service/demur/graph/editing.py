@@ -160,6 +160,8 @@ def shapes_of(
     model: ModelProto, names: Sequence[str], *inputs: NDArray[Any]
 ) -> dict[str, tuple[int, ...]]:
     """Return the shapes that the named tensors take for a batch, without keeping their values."""
+    if not names:  # onnxruntime loads no graph without outputs.
+        return {}
     nodes = Nodes("shapes")
     outputs = {name: nodes.add("Shape", name) for name in names}
     session = Session(cut(model, list(outputs.values()), nodes.made).SerializeToString())

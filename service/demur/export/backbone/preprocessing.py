@@ -189,7 +189,8 @@ def resolve_preprocessing(
     if resolved.shape != implied.shape and declared.layout != "flat":
         raise ModelError(
             f"The network takes {implied.shape} (height, width, channels), but the options ask "
-            f"for {resolved.shape}. Leave out {option('size')} and {option('colour')}."
+            f"for {resolved.shape}. Leave out {option('size')} and {option('colour')}, or in a "
+            "cascade, choose two networks that take the same."
         )
     return resolved.with_covering_crop()
 

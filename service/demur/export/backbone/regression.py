@@ -93,7 +93,10 @@ def features_alone(backbone: FeatureGraph) -> FeatureGraph:
 def _output_shape(batch_shape: tuple[int, ...], images: int) -> list[int]:
     lengths = [length for length in batch_shape[1:] if length > 1]
     if batch_shape[0] != images or len(lengths) > 3:
-        raise ModelError(f"The output is shaped {batch_shape}: not a vector or a map an image.")
+        raise ModelError(
+            f"The output is shaped {batch_shape}: not a vector or a map an image. Export the "
+            "network with one row of outputs an image."
+        )
     has_one_channel = len(lengths) in (0, 2)
     return [1, *lengths] if has_one_channel else lengths
 
@@ -117,7 +120,10 @@ def _bottleneck(model: onnx.ModelProto, batch: Pixels) -> Head:
     shapes = shapes_of(model, [name for name in inputs if name in varying], batch[:1])
     candidates = [name for name, shape in shapes.items() if len(shape) in (2, 4)]
     if not candidates:
-        raise ModelError("The network has no layer that reads a vector or a feature map.")
+        raise ModelError(
+            "The network has no layer that reads a vector or a feature map: give one with "
+            "convolutions or fully connected layers."
+        )
 
     source = min(reversed(candidates), key=lambda name: math.prod(shapes[name][2:]))
     _, channels, *places = shapes[source]

@@ -21,6 +21,7 @@ from demur.export.fitting.errors import fit_error_variance
 from demur.export.fitting.regressor import FittedRegressor
 from demur.runtime.devices import CPU, to_device
 from demur.runtime.features import FeatureSet
+from demur.system.spelling import option
 from demur.uncertainty.intervals import ConformalIntervals, conformal_rank
 
 log = logging.getLogger("demur")
@@ -108,5 +109,6 @@ def _check_enough_for(coverage: float, images: int) -> None:
     needed = math.ceil(coverage / (1 - coverage) - 1e-9)
     raise DataError(
         f"A coverage of {coverage:g} takes {needed} independent images to set the intervals, "
-        f"and there are {images}."
+        f"and there are {images}. Give {needed / max(images, 1):.1f} times as many, or ask for "
+        f"{option('coverage', 100 * images // (images + 1) / 100)}."
     )

@@ -29,7 +29,10 @@ def check_every_class_present(classes: Classes, present: set[int]) -> None:
     """Raise DataError if a new head would have to learn a class from no image."""
     for index, name in enumerate(classes.names):
         if index not in present:
-            raise DataError(f"{option('new_head')} has too few images of {name!r} to learn it.")
+            raise DataError(
+                f"{option('new_head')} has too few images of {name!r} to learn it: give more in "
+                f"{option('data')}, or leave that class out."
+            )
 
 
 def _labels(chunks: Sequence[FeatureSet], classes: Classes) -> Tensor:

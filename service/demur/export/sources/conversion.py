@@ -67,7 +67,8 @@ def convert_module(
         return _export_module(candidate, example), candidate
     raise ModelError(
         f"The network does not run on images shaped {shapes[0]} ({errors[0]}). "
-        f"Give the size that it was trained at with {option('size')}."
+        f"Give the size that it was trained at with {option('size')}. If it takes more than an "
+        "image, such as a prompt, wrap it in a module that supplies the rest."
     ) from errors[0]
 
 
