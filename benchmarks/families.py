@@ -44,9 +44,13 @@ from demur.uncertainty.laplace.posterior import linear
 
 RESULTS = Path("build/families")
 CLASSES = 7
-PICTURE_SIZES = [(400, 300), (300, 420), (320, 320), (512, 288), (333, 257), (281, 350)]
+PICTURE_SIZES = [(400, 300), (320, 320), (333, 257), (281, 350)]
+TRIAL_PICTURES = 2
+"""How many of them export is given. It runs the network on those a dozen times."""
+SMALL_INPUT = (3, 128, 128)
+"""What a timm network is given if its size is free, and it states no least size."""
 LARGEST_SIDE = 384
-"""A timm network that is published for larger pictures is given small ones."""
+"""A timm network of a fixed size is given a smaller one if it is published for more than this."""
 TOLERANCE = 0.02
 """The largest difference of two probabilities that counts as agreement."""
 ROUNDING_LEVELS = 2
@@ -61,6 +65,7 @@ FEWER_BLOCKS = [
     {"depths": (1, 2, 1)},
     {"depth": (1, 1, 2, 1)},
     {"layers": (1, 1, 2, 1)},
+    {"stages": (1, 1, 2, 1)},
 ]
 # The smallest of their families has one head, and these have two.
 DISTILLED = ["deit_tiny_distilled_patch16_224", "pit_ti_distilled_224"]
@@ -75,16 +80,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "timm_wrapper": {"architecture": "test_resnet"},
 }
 OWN_ARCHITECTURE_SETTINGS: dict[str, dict[str, Any]] = {
-    "PerceiverForImageClassificationLearned": {"d_model": 512, "image_size": 224},
+    "PerceiverForImageClassificationLearned": {"d_model": 512, "image_size": 56},
     "PerceiverForImageClassificationFourier": {
         "d_model": 261,
         "num_cross_attention_heads": 1,
-        "v_channels": 32,
     },
     "PerceiverForImageClassificationConvProcessing": {
         "d_model": 322,
         "num_cross_attention_heads": 1,
-        "v_channels": 32,
     },
 }
 # Their inputs are colour indices, a prompt, patches, and pictures of any shape.
@@ -95,6 +98,10 @@ PROCESSORS: dict[str, tuple[str, dict[str, Any]]] = {
     "dinov2_with_registers": ("BitImageProcessor", {}),
     "donut-swin": ("DonutImageProcessor", {"size": SQUARE}),
     "hgnet_v2": ("ConvNextImageProcessor", {"size": {"shortest_edge": 224}}),
+    "perceiver": (
+        "PerceiverImageProcessor",
+        {"size": {"height": 56, "width": 56}, "crop_size": {"height": 64, "width": 64}},
+    ),
     "imagegpt": (
         "ImageGPTImageProcessor",
         {"clusters": np.linspace(-1, 1, 1536).reshape(-1, 3).tolist()},
@@ -217,8 +224,8 @@ def smallest_variant(family: str) -> tuple[str, dict[str, Any]]:
     return smallest, {}
 
 
-def drop_repeated_blocks(name: str) -> None:
-    """Make timm build a network with only the first of each run of blocks that look alike.
+def skip_repeated_blocks(name: str) -> None:
+    """Make timm build a network that runs only the first of each run of blocks that look alike.
 
     Conversion takes its time by the node, and a repeat has no kind of node that the first lacks.
     """
@@ -227,11 +234,11 @@ def drop_repeated_blocks(name: str) -> None:
     @functools.wraps(build)
     def build_short(**settings: Any) -> nn.Module:
         network = build(**settings)
-        for stage in list(network.modules()):
+        for stage in network.modules():
             if isinstance(stage, nn.Sequential):
-                for (_, earlier), (key, block) in itertools.pairwise(list(stage.named_children())):
-                    if repr(block) == repr(earlier):
-                        setattr(stage, key, nn.Identity())
+                for earlier, block in itertools.pairwise(stage):
+                    if repr(block) == repr(earlier) and "stride=(2" not in repr(block):
+                        block.forward = lambda x, *_, **__: x
         return network
 
     timm.models.register_model(build_short)
@@ -240,10 +247,12 @@ def drop_repeated_blocks(name: str) -> None:
 def save_timm(family: str, folder: Path, pictures: list[Image.Image]) -> Saved:
     name, settings = smallest_variant(family)
     if not settings:
-        drop_repeated_blocks(name)
+        skip_repeated_blocks(name)
     overlay = {}
     published = timm.get_pretrained_cfg(name)
-    if published.input_size[-1] > LARGEST_SIDE:
+    if not published.fixed_input_size:
+        overlay["input_size"] = published.min_input_size or SMALL_INPUT
+    elif published.input_size[-1] > LARGEST_SIDE:
         overlay["input_size"] = published.min_input_size or (3, 256, 256)
     network = timm.create_model(
         name, num_classes=CLASSES, pretrained_cfg_overlay=overlay, **settings
@@ -305,7 +314,7 @@ def save_transformers(architecture: str, folder: Path, pictures: list[Image.Imag
 
 def demurs_answers(reference: str, files: list[Path]) -> tuple[Tensor, Tensor, float]:
     """Return demur's probabilities, what it feeds the network, and one grey level in that."""
-    examples = [Example(file.name, file) for file in files]
+    examples = [Example(file.name, file) for file in files[:TRIAL_PICTURES]]
     network = split_network(open_model(reference), examples, {})
     backbone = network.backbone
     pixels = np.array([backbone.preprocessing.pixels(file) for file in files])

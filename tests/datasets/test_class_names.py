@@ -22,6 +22,10 @@ NAMES = ["tench, Tinca tinca", "Great Dane", "owl"]
         "My classes\nname;id\n{0};0\n{1};1\n{2};2\n;",
         'id,colour,name\n0,red,"{0}"\n1,blue,{1}\n2,red,{2}',
         '```csv\nid,name\n0.0,"{0}"\n1.0,{1}\0\n2.0,{2}\n```',
+        "# Classes\n0={0}\n1 = {1}\n2 -> {2}",
+        'CLASSES = ["{0}", "{1}", "{2}"]',
+        '[[1, "{1}"], [0, "{0}"], [2, "{2}"]]',
+        '{{"class_to_idx": {{"{2}": 2, "{0}": 0, "{1}": 1}}}}',
         "{0} 0\n{1} 1\n{2} 2",
         "names:\n  0: {0}\n  1: {1}\n  2: '{2}'",
         '"{0}",{1},{2}',
@@ -72,6 +76,12 @@ def test_the_ids_of_a_names_file_are_labels_too(tmp_path, text, ids):
 )
 def test_names_that_only_look_numbered_stay_whole(tmp_path, names):
     assert read_names(table(tmp_path, "\n".join(names), "labels.txt")) == Classes(names)
+
+
+@pytest.mark.parametrize("names", ["[no, cat]", "\n  - no\n  - cat", "\n  1: cat\n  0: no # Bare"])
+def test_names_in_a_yaml_configuration(tmp_path, names):
+    path = table(tmp_path, f"train: ../train\nnc: 2\nnames: {names}", "data.yaml")
+    assert read_names(path) == Classes(["no", "cat"])
 
 
 def test_folders_may_keep_the_ids_in_their_names():

@@ -52,6 +52,13 @@ def test_a_label_file_that_agrees_gives_its_groups(tmp_path):
     assert [(e.label, e.group) for e in open_set(tmp_path)] == [("cat", "home"), ("dog", "park")]
 
 
+def test_a_file_that_numbers_the_images_contradicts_nothing(tmp_path):
+    names = ["cat/a.png", "cat/b.png", "cat/c.png", "dog/d.png", "dog/e.png"]
+    touch(tmp_path, *names)
+    table(tmp_path, "\n".join(f"{n} {name}" for n, name in enumerate(names, 1)), "images.txt")
+    assert labels(tmp_path) == ["cat", "cat", "cat", "dog", "dog"]
+
+
 def test_rows_whose_images_are_missing_are_counted(tmp_path, caplog):
     touch(tmp_path, "a.png")
     table(tmp_path, "a.png,cat\nb.png,dog\nc.png,dog")

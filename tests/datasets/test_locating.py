@@ -11,6 +11,8 @@ from tests.datasets.small_sets import table, touch
         ("a", "part_2/a.JPG"),
         ("images/a", "images/a.png"),
         ("a.jpg", "images/a.JPEG"),
+        ("12", "0012.png"),
+        ("12.0", "images/12.png"),
         ("1.2.840", "scans/1.2.840.png"),
         ("cat/a.png", "images/cat/a.png"),
         ("../input/pets/cat/a.png", "cat/a.png"),

@@ -33,6 +33,17 @@ WITHOUT_VALIDATION = {
     | {"README.md": "![](assets/a%20b.png) ![](data/cat/1.png)", "assets/a b.png": None},
     "train and test": images("Train/{label}/{n}.png") | held_out("TEST/{label}/{n}.png"),
     "numbered splits": images("1_train/{label}/{n}.png") | held_out("2_test/{label}/{n}.png"),
+    "a README's spare pictures": images("{label}/{n}.png")
+    | {"README.md": "![](assets/a.png)", "assets/a.png": None, "assets/old.png": None},
+    "train and predict": images("train/{label}/{n}.png") | held_out("Predict/{n}.png"),
+    "splits in each class": images("{label}/train/{n}.png") | held_out("{label}/test/{n}.png"),
+    "lists in a folder": images("images/{label}/{n}.png")
+    | held_out("images/{label}/{n}.png")
+    | {"meta/train.txt": "cat/1\ndog/2", "meta/test.txt": "cat/3\ndog/4"},
+    "a list for each class": images("{n}.png")
+    | {"labels.json": '{"cat": ["1.png"], "dog": ["2.png"]}'},
+    "classes by id": images("{n}.png")
+    | {"labels.csv": "Width,ClassId,Path\n9,cat,1.png\n8,dog,2.png"},
     "only train": images("data/train/{label}/{n}.png"),
     "doubled splits": images("seg_train/seg_train/{label}/{n}.png")
     | held_out("seg_test/seg_test/{label}/{n}.png", "seg_pred/seg_pred/{n}.png"),
@@ -68,6 +79,17 @@ WITHOUT_VALIDATION = {
 WITH_VALIDATION = {
     "splits in a wrapper": images("pets/TRAIN/{label}/{n}.png", "pets/test/{n}.png")
     | held_out("pets/Val/{label}/{n}.png"),
+    "a calibration folder": images("train/{label}/{n}.png")
+    | held_out("calibration/{label}/{n}.png"),
+    "splits in images": images("images/train/{label}/{n}.png")
+    | held_out("images/val/{label}/{n}.png")
+    | {"annotations/train/notes.txt": "None"},
+    "fastai": images("{n}.png")
+    | held_out("{n}.png")
+    | {
+        "labels.csv": "name,label,is_valid\n1.png,cat,False\n2.png,dog,False\n"
+        "3.png,cat,True\n4.png,dog,True"
+    },
     "a repository": images("data/train/{label}/{n}.png", "figures/{n}.png")
     | held_out("data/dev/{label}/{n}.png"),
     "Hugging Face": images("data/train/{n}.png")

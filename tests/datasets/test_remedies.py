@@ -25,6 +25,7 @@ TRAIN = ["set/train/cat/1.png", "set/train/dog/2.png"]
 GOOD_TABLE = "path,label\n1.png,cat\n2.png,dog"
 SPLIT_TABLE = "path,label,split\n1.png,cat,{0}\n2.png,dog,{0}\n3.png,cat,{1}"
 TABLE = "set/labels.csv"
+LABEL_STUDIO_JSON = '[{"file_upload": "1.png", "data": {"image": "1.png"}, "annotations": []}]'
 IDX = "set/train-images-idx3-ubyte"
 
 
@@ -149,6 +150,10 @@ REFUSALS = {
     "Write train, val or test": (
         steps(flat_table(SPLIT_TABLE.format(0, 1)), files("set/3.png")),
         change({TABLE: SPLIT_TABLE.format("train", "val")}),
+    ),
+    "Label Studio's full export: export it as CSV": (
+        steps(files(*FLAT), change({"set/project.json": LABEL_STUDIO_JSON})),
+        change({TABLE: GOOD_TABLE}, remove=["set/project.json"]),
     ),
     "set does not exist": (change(), files(*PETS)),
     "no images in set that --exclude": (

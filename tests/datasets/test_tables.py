@@ -15,6 +15,7 @@ from tests.datasets.small_sets import labels, listed, table, touch
         "\ufeffFile;Class\r\nx\\a.png;cat\r\n;\r\nx\\b.png;dog\r\n",
         "label\tpath\ncat\tx/a.png\ndog\tx/b.png\n",
         'My pets,,\n\nid, "path", "label"\n1, "x/a.png", "cat"\n2, "x/b.png", "dog"\n',
+        "```csv\npath,label\nx/a.png,cat\nx/b.png,dog\n```",
         "label,path\ncat,x/a.png\nlabel,path\ndog,x/b.png\n",
     ],
 )

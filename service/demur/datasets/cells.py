@@ -4,8 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import replace
+from functools import lru_cache
 
 from demur.datasets.example import Example
+from demur.datasets.label_text import normalised
 from demur.datasets.labels import as_label, doubt_about_foreign
 from demur.errors import DataError
 
@@ -17,6 +19,9 @@ _MISSING = frozenset(
 )
 _MISSING_OR_CLASS = frozenset({"none", "nil", "missing", "unlabelled", "unlabeled"})
 
+_TRUE = ("1", "true")
+_FALSE = ("0", "false")
+
 # Label Studio wraps its lists in an object.
 _WRITTEN_LIST = re.compile(r'\[.*,.*\]|\{"choices": *\[.*,.*\]\}', flags=re.DOTALL)
 _LIST_SEPARATOR = r"[;|]"
@@ -27,6 +32,21 @@ _WEAK_SEPARATORS = (r"[,+&/]", r"\s")
 def is_missing(cell: str) -> bool:
     """Return whether a cell is empty, or holds a mark for a missing value, such as NA."""
     return not cell or cell.casefold() in _MISSING
+
+
+def is_binary(cell: str) -> bool:
+    """Return whether a cell could be in a column of 0 and 1."""
+    return is_missing(cell) or _mark(cell) in _TRUE + _FALSE
+
+
+def is_true(cell: str) -> bool:
+    """Return whether a cell holds 1 or true, however it is written."""
+    return _mark(cell) in _TRUE
+
+
+@lru_cache
+def _mark(cell: str) -> str:
+    return normalised(cell.replace(",", "."))
 
 
 def with_label(example: Example, cell: str) -> Example:

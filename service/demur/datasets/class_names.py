@@ -9,8 +9,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from demur.datasets.classes import Classes
 from demur.datasets.label_text import cleaned
+from demur.datasets.rows import CODE_FENCE
 from demur.errors import DataError
 from demur.system.text import read_text
 
@@ -20,12 +23,15 @@ Names = str | PathLike[str] | Sequence[str]
 SYNSET = re.compile(r"n\d{8}")
 
 _ID = re.compile(rf"\d+|{SYNSET.pattern}")
-_ID_AND_NAME = re.compile(rf"(?P<id>{_ID.pattern})(\s*:\s*|[.)]?\s+(-\s+)?)(?P<name>.+)")
+_ID_AND_NAME = re.compile(rf"(?P<id>{_ID.pattern})(\s*(:|=>?|->)\s*|[.)]?\s+(-\s+)?)(?P<name>.+)")
 _NAME_AND_NUMBER = re.compile(r"(?P<name>.+?):?\s+(?P<id>\d+)")
 _SYNSET_AND_NAME = re.compile(rf"(?P<id>{SYNSET.pattern})[\s,]+(?P<name>.+)")
 _DELIMITERS = "\t;,|"
-_CODE_FENCE = "```"
-_NAME_KEYS = ("id2label", "labels", "names", "classes", "class_names", "label_names", "categories")
+_ASSIGNMENT = re.compile(r"^\w+ *= *(?=[\[{])")
+_NAME_KEYS = (
+    *("id2label", "labels", "names", "classes", "class_names", "label_names", "categories"),
+    *("label2id", "class_to_idx"),
+)
 _NAME_HEADING = re.compile(r"(class|label|category)?[ _]?names?|labels?|class(es)?|category", re.I)
 _ID_HEADING = re.compile(r"(class|label|category)?[ _]?(id|index|idx|number|no)|wnid|synset|", re.I)
 _LEAST_DISTINCT = 0.9
@@ -88,7 +94,13 @@ def _ordered(path: Path, entries: list[_Entry]) -> Classes:
 
 
 def _parse_document(path: Path, text: str) -> Any:
-    """Return the value of JSON or of a Python literal, or None if the text is lines of names."""
+    """Return the value of YAML, JSON or a Python literal, or None if the text is lines of names."""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        try:
+            return yaml.load(text, yaml.BaseLoader)  # It gives only text, so `no` stays a name.
+        except yaml.YAMLError as error:
+            raise DataError(f"{path} is not valid YAML: mend it, or {_ONE_A_LINE}.") from error
+    text = _ASSIGNMENT.sub("", text)
     is_json = path.suffix.lower() == ".json" or text.startswith("{")
     if not is_json and not text.startswith("["):
         return None
@@ -142,7 +154,7 @@ def _from_item(item: object) -> _Entry | None:
             return _Entry(str(item))
         case [str(synset), str(name)] if SYNSET.fullmatch(synset):
             return _Entry(name, synset)
-        case {"name": str(name), "id": int(number)}:
+        case [int(number), str(name)] | {"name": str(name), "id": int(number)}:
             return _Entry(name, str(number))
         case {"name": str(name)}:
             return _Entry(name)
@@ -151,7 +163,7 @@ def _from_item(item: object) -> _Entry | None:
 
 def _from_lines(text: str) -> list[_Entry]:
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t,;")]
-    lines = [line for line in lines if not line.startswith(_CODE_FENCE)]
+    lines = [line for line in lines if not line.startswith((CODE_FENCE, "# "))]
     entries = (
         _from_columns(lines)
         or _from_spaced_ids(lines, _ID_AND_NAME)

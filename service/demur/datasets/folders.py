@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,6 +19,7 @@ from demur.errors import DataError
 from demur.system.spelling import option, repeated_option
 
 _DATE = re.compile(r"(19|20)\d\d([-_.]?\d\d){0,2}")
+_ASSET_FOLDER = re.compile("assets|docs?|figures?|figs|media|static|resources", flags=re.IGNORECASE)
 
 log = logging.getLogger("demur")
 
@@ -66,7 +68,19 @@ def read_folder(folder: Path, read_table: Reader, exclusions: Exclusions) -> lis
         doubt = layout_doubt or doubt_about_foreign(name, str(file))
         label = as_label(name)
         examples.append(Example(str(file), file, label, doubt=doubt, enclosing_folder=enclosing))
-    return annotate_from(label_files, examples, read_table, exclusions)
+    return annotate_from(label_files, _with_inner_splits(root, examples), read_table, exclusions)
+
+
+def _with_inner_splits(root: Path, examples: list[Example]) -> list[Example]:
+    """Give the images their splits, if each class folder is divided as in cat/train, cat/test."""
+    below_classes = [example.files[0].parts[len(root.parts) + 1 :] for example in examples]
+    if any(len(parts) == 1 for parts in below_classes):
+        return examples
+    names = [parts[0] for parts in below_classes]
+    if len(splits_among(set(names))) < len(set(names)):
+        return examples
+    pairs = zip(examples, names, strict=True)
+    return [replace(example, split=role_of(name)) for example, name in pairs]
 
 
 def _top_folder(root: Path, file: Path) -> str:
@@ -113,10 +127,12 @@ def _without_illustrations(folder: Path, files: list[Path]) -> list[Path]:
     if len({file.parent for file in nested}) > 1 and len(files) - len(nested) < len(nested):
         illustrations = set(files).difference(nested)
     text = " ".join(file.read_text("utf-8", "replace") for file in _readmes(folder))
-    for held in by_entry.values():
-        # A README may show a few images of a class too, but hardly all of them.
+    for name, held in by_entry.items():
         paths = (file.relative_to(folder).as_posix() for file in held)
-        if all(path in text or quote(path) in text for path in paths):
+        shown = (path in text or quote(path) in text for path in paths)
+        # A README may show a few images of a class too, but hardly all of them.
+        enough = any if _ASSET_FOLDER.fullmatch(name) else all
+        if enough(shown):
             illustrations.update(held)
 
     if len(illustrations) in (0, len(files)):

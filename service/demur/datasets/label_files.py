@@ -19,7 +19,7 @@ from demur.errors import DataError
 from demur.system.spelling import repeated_option
 
 _RECORD_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".parquet")
-_TEXT_SUFFIXES = (".txt", ".json", ".ndjson", ".xml", ".yaml", ".yml")
+_TEXT_SUFFIXES = (".txt", ".json", ".ndjson", ".lst", ".xml", ".yaml", ".yml")
 _NOTICE = re.compile("licen[cs]e|readme|attribution|credits|sums|submission", flags=re.IGNORECASE)
 _WORD_SEPARATOR = re.compile(r"""[\s/\\,;|"'<>]+""")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
@@ -114,6 +114,8 @@ def annotate_from(
             unlabelled = [Example(example.name, example.source) for example in examples]
             examples = _with_unlisted(file, rows, unlabelled)
             continue
+        if _count_classes(rows) == len(rows) > 2 * _count_classes(examples):
+            continue  # It only numbers the images, as CUB's images.txt does.
         row_of = {_identity(row): row for row in join(rows)}
         pairs = [(example, row_of.get(_identity(example))) for example in examples]
         contradiction = _first_contradiction(pairs)

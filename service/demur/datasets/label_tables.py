@@ -1,12 +1,10 @@
 """Read a table's labels, from one column or from a column of 0 and 1 for each class."""
 
 import logging
-from functools import lru_cache
 from pathlib import Path
 
-from demur.datasets.cells import is_missing, refuse_several_labels, with_label
+from demur.datasets.cells import is_binary, is_true, refuse_several_labels, with_label
 from demur.datasets.example import Example
-from demur.datasets.label_text import normalised
 from demur.datasets.labels import quote_some
 from demur.datasets.rows import Row
 from demur.datasets.selection import Exclusions
@@ -22,8 +20,6 @@ _LIKELY_HEADINGS = (
     ("labelname", "categoryname", "diagnosis", "dx", "species", "breed"),
     ("classid", "labelid", "categoryid", "classindex", "labelindex", "classidx"),
 )
-_YES = frozenset({"1", "true"})
-_NO = frozenset({"0", "false"})
 _ROBOFLOW_NO_CLASS = "Unlabeled"
 _BOX_COLUMNS = 4
 
@@ -93,12 +89,12 @@ def _one_hot_columns(table: Table) -> list[int]:
     others = set(table.others)
     # A column headed `no` may number the rows, or may be a class.
     columns = sorted(others.union(table.all_headed("no")))
-    binary = [column for column in columns if all(map(_is_binary, set(table.column(column))))]
+    binary = [column for column in columns if all(map(is_binary, set(table.column(column))))]
     if len(binary) < 2:
         return []
     if not others.issubset(binary):
         column = min(others.difference(binary))
-        row = next(row for row in table.body if not _is_binary(row.cell(column)))
+        row = next(row for row in table.body if not is_binary(row.cell(column)))
         raise DataError(
             f"{table.path} seems to have a column of 0 and 1 for each class, but line {row.line} "
             f"has {row.cells[column]!r} in column {column + 1}. Mend that cell or remove that "
@@ -108,17 +104,8 @@ def _one_hot_columns(table: Table) -> list[int]:
     return binary
 
 
-def _is_binary(cell: str) -> bool:
-    return is_missing(cell) or _mark(cell) in _YES | _NO
-
-
-@lru_cache
-def _mark(cell: str) -> str:
-    return normalised(cell.replace(",", "."))
-
-
 def _marked_classes(table: Table, row: Row, columns: list[int]) -> list[str]:
-    marked = [column for column in columns if _mark(row.cell(column)) in _YES]
+    marked = [column for column in columns if is_true(row.cell(column))]
     names = [table.title(column) for column in marked]
     return [name for name in names if name != _ROBOFLOW_NO_CLASS]
 
@@ -132,6 +119,8 @@ def _labels_in(table: Table, row: Row, column: int | None) -> list[str]:
 
 def _label_column(table: Table) -> int | None:
     """Return the column that is headed as labels, or else the only one that could hold them."""
+    if table.all_headed("data") and table.all_headed("annotations"):
+        raise DataError(f"{table.path} is Label Studio's full export: export it as CSV instead.")
     if table.headed("split") in table.others:
         cells = set(table.column(table.all_headed("split")[0]))
         raise DataError(

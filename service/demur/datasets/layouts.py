@@ -8,6 +8,7 @@ from demur.datasets.example import Example
 from demur.datasets.joining import Data, Part, parts_of, paths_in
 from demur.datasets.label_text import comparison_key
 from demur.datasets.labels import FOREIGN, quote_some
+from demur.datasets.locating import TABLES_FOLDER
 from demur.datasets.rows import TABLE_SUFFIXES
 from demur.datasets.split_names import (
     UNASSIGNED,
@@ -29,7 +30,7 @@ FOR_EVALUATION = ("test", "validation", UNASSIGNED, "both")
 _FOLDER = ""
 _KINDS = (_FOLDER, *TABLE_SUFFIXES, ".zip")
 """The suffixes of splits. Of several forms, the first that has a validation split is taken."""
-_DATA_FOLDERS = ("data", "dataset")
+_DATA_FOLDERS = ("data", "dataset", "images")
 _DEEPEST_WRAPPING = 5
 
 log = logging.getLogger("demur")
@@ -119,23 +120,33 @@ def _training_part(part: Part) -> Part:
     """Return the training split that a set holds, or else the set."""
     if isinstance(part, list):
         return part
-    folder = Path(part)
-    for _ in range(_DEEPEST_WRAPPING):
-        on_disk = locate(folder).path
-        found = [_training_in(on_disk, kind) for kind in _KINDS]
-        forms = [folder / path.name for path in found if path is not None]
-        if forms:
-            training = max(forms, key=lambda path: _sibling(path, "validation") is not None)
-            log.info("%s holds splits, of which %s is fitted.", folder, training.name)
+    training = _training_below(Path(part), _DEEPEST_WRAPPING)
+    if training is None:
+        return part
+    log.info("%s holds splits, of which %s is fitted.", training.parent, training.name)
+    return training
+
+
+def _training_below(folder: Path, depth: int) -> Path | None:
+    """Return the training split in a folder, or in one that is at most `depth` below it."""
+    on_disk = locate(folder).path
+    found = [_training_in(on_disk, kind) for kind in _KINDS]
+    forms = [folder / path.name for path in found if path is not None]
+    if forms:
+        return max(forms, key=lambda path: _sibling(path, "validation") is not None)
+    if depth == 0:
+        return None
+
+    # Unpacking often leaves a set inside a folder or two.
+    names = list(_of_kind(on_disk, _FOLDER))
+    if len(names) > 1:
+        data_folders = [name for name in names if name.lower() in _DATA_FOLDERS]
+        names = data_folders + [name for name in names if TABLES_FOLDER.fullmatch(name)]
+    for name in names:
+        training = _training_below(folder / name, depth - 1)
+        if training is not None:
             return training
-        # Unpacking often leaves a set inside a folder or two.
-        subfolders = list(_of_kind(on_disk, _FOLDER))
-        if len(subfolders) > 1:
-            subfolders = [name for name in subfolders if name.lower() in _DATA_FOLDERS]
-        if len(subfolders) != 1:
-            break
-        folder /= subfolders[0]
-    return part
+    return None
 
 
 def _training_in(folder: Path, kind: str) -> Path | None:

@@ -13,13 +13,14 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from urllib.parse import unquote
 
+from demur.datasets.label_text import cleaned
 from demur.datasets.selection import Exclusions
 from demur.datasets.split_names import role_of
 from demur.datasets.walking import has_image_suffix, walk
 from demur.errors import DataError
 from demur.system.spelling import repeated_option
 
-_TABLES_FOLDER = re.compile(r"meta(data)?|annotations?|labels?|lists?|splits?|csvs?", re.IGNORECASE)
+TABLES_FOLDER = re.compile(r"meta(data)?|annotations?|labels?|lists?|splits?|csvs?", re.IGNORECASE)
 _URL = re.compile(r"\w\w+://|/data/(upload|local-files)/")
 _LOCAL_FILES_URL = re.compile(r".*/data/local-files/\?d=")
 # Label Studio puts these digits before the name of an uploaded file.
@@ -81,7 +82,7 @@ class ImageFinder:
     @cached_property
     def _root(self) -> Path:
         folder = self._table.parent
-        if _TABLES_FOLDER.fullmatch(folder.absolute().name) and not walk(folder).visible:
+        if TABLES_FOLDER.fullmatch(folder.absolute().name) and not walk(folder).visible:
             return folder.parent if folder.name else Path("..")
         return folder
 
@@ -183,8 +184,10 @@ def _format(suffix: str) -> str:
 
 
 def _key(name: str) -> str:
-    """Return a name without what Windows, macOS and upload forms may change in it."""
-    text = unicodedata.normalize("NFC", name).casefold().replace(" ", "_")
+    """Return a name without what spreadsheets, Windows, macOS and upload forms may change."""
+    text = cleaned(name).casefold().replace(" ", "_")
+    if text.isdecimal():
+        return str(int(text))
     return re.sub(r"[^-\w.]", "", text)
 
 

@@ -6,14 +6,16 @@ import json
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from demur.datasets.walking import has_image_suffix
 from demur.errors import DataError
 from demur.system.text import read_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_JSON_SUFFIXES)
 ROWS_SAMPLED = 100
+CODE_FENCE = "```"
 
 _DELIMITERS = ",;\t|"
 
@@ -70,7 +72,7 @@ def _delimited_rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for fields in reader:
         cells = [field.strip() for field in fields]
-        if any(cells):
+        if any(cells) and not cells[0].startswith(CODE_FENCE):
             yield Row(reader.line_num, cells)
 
 
@@ -109,7 +111,7 @@ def _json_records(path: Path, text: str) -> dict[int, dict[str, object]]:
     else:
         document = _parse_json(path, text, 1)
         if isinstance(document, dict):
-            document = [{"path": name, "label": label} for name, label in document.items()]
+            document = _map_as_records(document)
         values = dict(enumerate(document if isinstance(document, list) else [document], 1))
 
     records = {}
@@ -121,6 +123,16 @@ def _json_records(path: Path, text: str) -> dict[int, dict[str, object]]:
             )
         records[line] = value
     return records
+
+
+def _map_as_records(document: dict[str, Any]) -> list[dict[str, object]]:
+    """Read a map from paths to labels, or one from labels to lists of paths."""
+    has_lists = all(isinstance(value, list) for value in document.values())
+    if has_lists and not any(map(has_image_suffix, document)):
+        paths = [(label, name) for label, names in document.items() for name in names]
+        if any(has_image_suffix(str(name)) or "/" in str(name) for _, name in paths):
+            return [{"path": name, "label": label} for label, name in paths]
+    return [{"path": name, "label": label} for name, label in document.items()]
 
 
 def _parse_json(path: Path, text: str, first_line: int) -> object:

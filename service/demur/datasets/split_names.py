@@ -11,10 +11,12 @@ UNASSIGNED = "unassigned"
 _ROLES = {
     **dict.fromkeys(("train", "training", "trn"), "training"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "vali", "dev"), "validation"),
+    **dict.fromkeys(("calibration", "calib"), "validation"),
     **dict.fromkeys(("test", "tests", "testing", "eval", "evaluation", "holdout"), "test"),
     "trainval": "both",
 }
 _FILLER = re.compile("(?:seg|sets?|data|dataset|split|images?|imgs?|photos|files|folder)$")
+_UNLABELLED = re.compile(r"pred(ict(ions?)?)?|infer(ence)?|unlabell?ed|unsupervised", re.IGNORECASE)
 _ORDINAL = re.compile(r"^\d\d?[ _.-]+")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 
@@ -70,8 +72,10 @@ def splits_among(names: Collection[str]) -> list[str]:
     if len(splits) == len(names) and all(split.is_bare for split in splits.values()):
         return sorted(names)
     # One such name among others is a class, as `train` is beside `car` and `test_tube`.
-    return sorted(
-        name
-        for name, split in splits.items()
-        if any(split.complements(other) for other in splits.values())
-    )
+    beside_unlabelled = any(map(_UNLABELLED.fullmatch, names))
+    found = []
+    for name, split in splits.items():
+        has_complement = any(split.complements(other) for other in splits.values())
+        if has_complement or (split.is_bare and beside_unlabelled):
+            found.append(name)
+    return sorted(found)

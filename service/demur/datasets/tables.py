@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from demur.datasets.cells import is_missing
+from demur.datasets.cells import is_missing, is_true
 from demur.datasets.example import Example
 from demur.datasets.locating import ImageFinder, is_file, without_query
 from demur.datasets.rows import ROWS_SAMPLED, CellTest, Row, read_rows
@@ -20,6 +20,12 @@ _ID_HEADINGS = ("imageid", "imagename", "imgid", "idcode", "id")
 _GROUP_HEADINGS = ("group", "groups", "groupid", "groupname")
 _SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "usage")
 _MOST_SPLITS = 10
+# The headings of columns of true and false, such as fastai's, with the splits that those mean.
+_SPLIT_FLAGS = {
+    "isvalid": ("validation", "training"),
+    "istest": ("test", "training"),
+    "istrain": ("training", "test"),
+}
 _ROW_NUMBER_HEADINGS = ("", "index", "no", "row", "unnamed0")
 _LABEL_STUDIO_HEADINGS = ("annotationid", "annotator", "createdat", "updatedat", "leadtime")
 
@@ -79,7 +85,7 @@ class Table:
             # Under any other heading, one name such as `train` is a class.
             if len(splits_among(names)) > max(1, len(names) / 2):
                 return column
-        return None
+        return self.headed(*_SPLIT_FLAGS)
 
     @property
     def others(self) -> list[int]:
@@ -119,10 +125,7 @@ class Table:
         """Return a row's image, with its group and its split. It raises as `image_in` does."""
         image = self.image_in(row, self.file)
         group = None if is_missing(row.cell(self.group)) else row.cell(self.group)
-        split = None
-        if self.split is not None:
-            split = role_of(row.cell(self.split)) or UNASSIGNED
-        return Example(str(image), image, group=group, split=split)
+        return Example(str(image), image, group=group, split=self._split_in(row))
 
     def image_in(self, row: Row, column: int) -> Path:
         """Return the image file in a row's cell.
@@ -145,6 +148,16 @@ class Table:
     def beside(self, name: str) -> Path:
         """Return the file that a path in the table leads to. It may be written as on Windows."""
         return self._finder.direct(name)
+
+    def _split_in(self, row: Row) -> str | None:
+        if self.split is None:
+            return None
+        cell = row.cell(self.split)
+        heading = _normalised(self.title(self.split))
+        if heading in _SPLIT_FLAGS:
+            if_true, if_false = _SPLIT_FLAGS[heading]
+            return if_true if is_true(cell) else if_false
+        return role_of(cell) or UNASSIGNED
 
     def _path_column(self, row: Row) -> int:
         columns = [column for column, cell in enumerate(row.cells) if _is_image_name(cell)]
