@@ -19,7 +19,7 @@ from tests.serving import Server, wait_until
 
 BOOT = artifacts_folder() / "samples/boot.png"
 RELEASED_HEADER = "path,label,predicted,confidence,reasons,familiarity,version,time,request_id"
-LIMIT = 20_000  # Above what the server's metrics use of their files.
+LIMIT = 20_000
 
 
 def noise(seed, side=28):

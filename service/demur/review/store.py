@@ -29,20 +29,20 @@ class ReviewStore:
 
     Each kind has half of the `capacity` in bytes, so that a flood of flagged images leaves the
     sample of accepted ones alone.
-
-    Raises:
-        DemurError: The folder cannot be written.
     """
 
     def __init__(self, root: Path, capacity: int) -> None:
         self._root = root
         self._quotas = {kind: Quota(root, kind, capacity // len(_KINDS)) for kind in _KINDS}
+
+    def check_writable(self) -> None:
+        """Create the folder, or raise DemurError if it cannot be written."""
         try:
-            root.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
+            self._root.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
             for quota in self._quotas.values():
                 quota.tally_path.touch()
         except OSError as error:
-            where = option("review_dir", str(root))
+            where = option("review_dir", str(self._root))
             raise DemurError(f"Cannot write in {where}: {error.strerror}.") from error
 
     def add(self, model: str, frames: list[bytes], row: Row) -> Outcome:

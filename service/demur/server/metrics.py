@@ -1,7 +1,6 @@
 """What Prometheus scrapes. Counts add up over workers, and over replicas."""
 
 import collections
-import os
 from bisect import bisect
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -9,11 +8,11 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.multiprocess import MultiProcessCollector
 
 from demur.predictor import Predictor
 from demur.schema import Answer
-from demur.server.settings import METRICS_FOLDER_VARIABLE
+from demur.server.prometheus import TableCollector
+from demur.server.series_table import SeriesTable
 from demur.uncertainty.ood.drift import bands
 
 _OTHER_CLASSES = "(other)"
@@ -26,14 +25,18 @@ _WATCHED_STATUSES = (200, 500, 503)
 
 
 class Metrics:
-    """The service's metrics, which workers share through files if there is a supervisor."""
+    """The service's metrics.
 
-    def __init__(self) -> None:
+    Args:
+        tables: Where every worker keeps its values, if there is a supervisor.
+    """
+
+    def __init__(self, tables: Sequence[SeriesTable] = ()) -> None:
         self.registry = CollectorRegistry()
         self._own_registry: CollectorRegistry | None = self.registry
-        if METRICS_FOLDER_VARIABLE in os.environ:
-            # The collector reads every worker's files, so this worker must not register its own.
-            MultiProcessCollector(self.registry)  # type: ignore[no-untyped-call]
+        if tables:
+            # The collector reads every worker's values, so this worker must not register its own.
+            self.registry.register(TableCollector(tables))
             self._own_registry = None
 
         requests = self._counter("requests", "HTTP requests.", "route", "status")
@@ -64,7 +67,8 @@ class Metrics:
         self.queue_depth = self._gauge(
             "queue_depth", "Decoded images waiting for the network.", "model"
         )
-        self._gauge("workers", "Worker processes.").set(1)
+        self.workers = self._gauge("workers", "Worker processes that are serving.")
+        self.replacements = self._counter("worker_replacements", "Workers that replaced another.")
 
     def expect_requests(self, routes: Iterable[str]) -> None:
         """Start these routes' counters at zero, so that a rate sees the first of each status."""
@@ -84,9 +88,7 @@ class Metrics:
         return Counter(f"demur_{name}", meaning, labels, registry=self._own_registry)
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(
-            f"demur_{name}", meaning, labels, registry=self._own_registry, multiprocess_mode="sum"
-        )
+        return Gauge(f"demur_{name}", meaning, labels, registry=self._own_registry)
 
     def _histogram(
         self, name: str, meaning: str, buckets: Sequence[float], *labels: str
@@ -158,7 +160,7 @@ def version_gauges(
 ) -> list[GaugeMetricFamily]:
     """Return the gauges that describe the versions now in service.
 
-    They are made afresh for each scrape, since in the shared files they would outlive a version.
+    They are made afresh for each scrape, since in the shared tables they would outlive a version.
 
     Args:
         in_service: The metrics of each model's present version.

@@ -20,8 +20,6 @@ FINISH_SECONDS = 25
 """How long requests under way may take, once the port has closed."""
 CLOSING_SECONDS = 0.3
 """How long connections that were being made when the port closed get to reach a worker."""
-METRICS_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
-"""The variable that tells prometheus_client where the workers keep their metrics."""
 
 LogFormat = Literal["text", "json"]
 
@@ -90,6 +88,9 @@ class Settings(BaseSettings):
     path: _PathText = Field(
         default=None, description="a bundle or a folder of bundles, in place of the built-in digits"
     )
+    default_model: str | None = Field(
+        default=None, description="the model for /v1/predict, if several are served from the start"
+    )
     host: str = Field(default="127.0.0.1", description="the address to listen on")
     port: int = Field(default=8000, ge=0, le=65535, description="the port; 0 picks a free one")
     root_path: _PathPrefix = Field(
@@ -108,7 +109,7 @@ class Settings(BaseSettings):
         default="onnxruntime", description="onnxruntime, or openvino for CPUs with bfloat16"
     )
     memory_mib: int = Field(
-        default=1280, ge=16, description="each worker's memory for uploads and for decoding them"
+        default=1280, ge=16, description="each worker's memory for uploads, decoding and answers"
     )
     queue_seconds: float = Field(
         default=3.0,

@@ -14,10 +14,11 @@ import demur
 from demur.errors import DemurError
 from demur.export.recipes.classification import exporting
 from demur.schema import Options
-from demur.server.inference.decoders import Decoders
-from demur.server.inference.jobs import ModelVersion
+from demur.server.inference.resources import Resources
 from demur.server.inference.served_model import ServedModel
-from demur.server.metrics import Metrics, ModelMetrics
+from demur.server.inference.version import ModelVersion
+from demur.server.metrics import Metrics
+from demur.server.settings import Settings
 from tests import networks
 from tests.files import encoded
 from tests.serving import Server
@@ -108,8 +109,7 @@ def test_a_quick_answer_does_not_wait_for_the_large_network(cascade, mnist, monk
 
     async def scenario():
         metrics = Metrics()
-        version = ModelVersion(predictor, ModelMetrics(metrics, predictor))
-        model = ServedModel(version, Decoders(1, 2**20), metrics, 5, None)
+        model = ServedModel(ModelVersion(predictor, metrics), Resources(Settings(), 1, metrics))
         monkeypatch.setattr(predictor.task.session, "run", lambda x: released.wait(30) and run(x))
         slow = asyncio.create_task(model.predict([hard], Options(), True, ""))
         await asyncio.sleep(0)

@@ -24,6 +24,13 @@ def cramped():
         yield running
 
 
+@pytest.fixture
+def hurried():
+    """The shortest queue, and the usual memory."""
+    with Server("--queue-seconds", 0) as running:
+        yield running
+
+
 def enlarged(example, side, kind):
     return encoded(Image.fromarray(example.source).resize((side, side), Image.NEAREST), kind)
 
@@ -120,22 +127,22 @@ def test_a_batch_of_large_images_is_never_refused_halfway(cramped, mnist):
     assert [result["class"] for result in results] == [example.label for example in mnist[:12]]
 
 
-def test_a_full_queue_refuses_costly_work_alone_and_drops_that_of_gone_clients(cramped):
+def test_a_full_queue_refuses_costly_work_alone_and_drops_that_of_gone_clients(hurried):
     request = batch_request(SEVEN, 400, "/v1/predict/batch?samples=100000")
     gone = {"route": "/v1/predict/batch", "status": "499"}
-    left = cramped.metric("demur_requests_total", **gone)
-    before = cramped.metric("demur_predictions_total")
-    with cramped.send(request), cramped.send(request):
-        wait_until(lambda: cramped.metric("demur_queue_depth") > 0)
-        wait_until(lambda: cramped.http.post(SLOW, content=SEVEN).status_code == 503)
-        with cramped.send(head(MIB, "/v1/predict/fused")) as fusion:
+    left = hurried.metric("demur_requests_total", **gone)
+    before = hurried.metric("demur_predictions_total")
+    with hurried.send(request), hurried.send(request):
+        wait_until(lambda: hurried.metric("demur_queue_depth") > 0)
+        wait_until(lambda: hurried.http.post(SLOW, content=SEVEN).status_code == 503)
+        with hurried.send(head(MIB, "/v1/predict/fused")) as fusion:
             assert reply(fusion)[1]["code"] == "overloaded"
         for path in ("/healthz", "/readyz"):
-            assert cramped.http.get(path).status_code == 200
-        assert cramped.http.post("/v1/predict", content=SEVEN).status_code == 200
-    wait_until(lambda: cramped.metric("demur_requests_total", **gone) >= left + 2)
-    assert cramped.http.post(SLOW, content=SEVEN).status_code == 200
-    assert cramped.metric("demur_predictions_total") - before < 400
+            assert hurried.http.get(path).status_code == 200
+        assert hurried.http.post("/v1/predict", content=SEVEN).status_code == 200
+    wait_until(lambda: hurried.metric("demur_requests_total", **gone) >= left + 2)
+    assert hurried.http.post(SLOW, content=SEVEN).status_code == 200
+    assert hurried.metric("demur_predictions_total") - before < 400
 
 
 def test_uploads_are_neither_stored_nor_logged(mnist, tmp_path):

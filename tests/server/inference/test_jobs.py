@@ -9,10 +9,11 @@ import demur
 from demur.bundle.locations import artifacts_folder
 from demur.runtime.session import Session
 from demur.schema import Options
-from demur.server.inference.decoders import Decoders
-from demur.server.inference.jobs import ModelVersion
+from demur.server.inference.resources import Resources
 from demur.server.inference.served_model import ServedModel
-from demur.server.metrics import Metrics, ModelMetrics
+from demur.server.inference.version import ModelVersion
+from demur.server.metrics import Metrics
+from demur.server.settings import Settings
 from tests.files import encoded
 from tests.serving import Server, batch_request, wait_until
 
@@ -147,8 +148,7 @@ def test_fusion_waits_in_the_first_models_queue_alone(two_models):
 def test_fusion_never_runs_on_the_event_loop(monkeypatch):
     predictor = demur.load()
     metrics = Metrics()
-    version = ModelVersion(predictor, ModelMetrics(metrics, predictor))
-    model = ServedModel(version, Decoders(1, 2**20), metrics, queue_seconds=3, review=None)
+    model = ServedModel(ModelVersion(predictor, metrics), Resources(Settings(), 1, metrics))
     threads = []
     run_network = Session.run
 

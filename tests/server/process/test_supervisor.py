@@ -47,6 +47,7 @@ def test_workers_share_connections_add_up_metrics_and_are_replaced():
         assert predict_on_a_new_connection(server) == "7"
         assert server.metric("demur_requests_total", route="/v1/predict", status="200") == 55
         assert server.metric("demur_predictions_total") == 55
+        wait_until(lambda: server.metric("demur_worker_replacements_total") == 2)
         assert server.metric("demur_workers") == 2  # The dead workers' gauges are gone.
 
 

@@ -6,6 +6,7 @@ import uvicorn
 from starlette.responses import Response
 from uvicorn.server import ServerState
 
+from demur.server.process.pacing import Pacer
 from demur.server.process.uvicorn_server import IDLE_SECONDS, Connection
 
 
@@ -29,7 +30,7 @@ def test_a_silent_client_is_dropped_unless_it_is_waiting_for_an_answer(sent, clo
     async def scenario(client, accepted):
         config = uvicorn.Config(app, ws="none", log_config=None)
         transport, connection = await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: Connection(config, ServerState(), {}), accepted
+            lambda: Connection(config, ServerState(), Pacer()), accepted
         )
         client.sendall(sent)
         await asyncio.sleep(0.05)
@@ -54,7 +55,7 @@ def test_a_request_on_its_way_at_shutdown_is_answered(sent_before):
         loop = asyncio.get_running_loop()
         config = uvicorn.Config(Response("hello"), interface="asgi3", ws="none", log_config=None)
         _, connection = await loop.connect_accepted_socket(
-            lambda: Connection(config, ServerState(), {}), accepted
+            lambda: Connection(config, ServerState(), Pacer()), accepted
         )
         client.sendall(request[:sent_before])
         await asyncio.sleep(0.05)
@@ -86,7 +87,7 @@ def test_a_reply_is_one_write(sent, writes):
     async def scenario(client, accepted):
         transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
             lambda: Connection(
-                uvicorn.Config(hello, ws="none", log_config=None), ServerState(), {}
+                uvicorn.Config(hello, ws="none", log_config=None), ServerState(), Pacer()
             ),
             accepted,
         )

@@ -16,15 +16,12 @@ from demur.server.http.router import UploadRouter
 from demur.server.http.routes import create_api, upload_routes
 from demur.server.http.v1 import V1Endpoints
 from demur.server.http.v2 import V2Endpoints
-from demur.server.inference.decoders import Decoders
+from demur.server.inference.loading import BundleLoader, Peers
 from demur.server.inference.repository import ModelRepository
+from demur.server.inference.resources import Resources
 from demur.server.metrics import Metrics
 from demur.server.settings import Settings
 from demur.system.spelling import option
-
-# The shares of `memory_mib`.
-_BODIES_SHARE = 0.3
-_DECODING_SHARE = 0.7
 
 _HEADERS_FOR_SCRIPTS = ("X-Request-ID", "Retry-After", "Inference-Header-Content-Length")
 
@@ -35,21 +32,31 @@ class Application:
     Args:
         settings: The service's settings.
         threads: How many cores this worker may use.
+        metrics: The metrics that the workers share, if there is a supervisor.
+        peers: The link to the other workers, if there is a supervisor.
 
     Raises:
         DemurError: A bundle cannot be served, the review folder cannot be written, or the root
             path is one of the service's own.
     """
 
-    def __init__(self, settings: Settings, threads: int) -> None:
-        metrics = Metrics()
-        memory = settings.memory_mib * 2**20
-        intake = Intake(int(_BODIES_SHARE * memory), settings.body_seconds)
-        decoders = Decoders(threads, int(_DECODING_SHARE * memory))
-        self.repository = ModelRepository(settings, threads, decoders, metrics)
-        self.probes = Probes(metrics)
+    def __init__(
+        self,
+        settings: Settings,
+        threads: int,
+        metrics: Metrics | None = None,
+        peers: Peers | None = None,
+    ) -> None:
+        metrics = metrics or Metrics()
+        resources = Resources(settings, threads, metrics)
+        intake = Intake(resources.body_bytes, settings.body_seconds)
+        self.repository = ModelRepository(resources)
+        loader = BundleLoader(self.repository, resources, peers)
+        self.device_health = resources.device_health
+        self.probes = Probes(metrics, self.device_health)
+        metrics.workers.set(1)
 
-        v1 = V1Endpoints(self.repository, intake, decoders)
+        v1 = V1Endpoints(self.repository, intake, resources.decoders)
         v2 = V2Endpoints(self.repository, intake)
         self._api = create_api(v1, v2, self.probes)
         if settings.root_path:
@@ -59,7 +66,7 @@ class Application:
 
         router = UploadRouter(uploads, fallback=RelativeRedirectMiddleware(self._api))
         router.set_models(self.repository.models)
-        self.repository.watch(on_change=router.set_models)
+        loader.watch(on_change=router.set_models)
 
         # A request passes through these from the last to the first.
         app: ASGIApp = router

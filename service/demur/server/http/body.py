@@ -42,7 +42,7 @@ class BodyReader:
             self._receive = Inflater(request.receive).receive
             self.declared_size = 0  # As with a chunked body, only the end will tell.
         self._body_seconds = intake.body_seconds
-        self._claim = Claim(intake, self.declared_size)
+        self._claim = Claim(intake, self.declared_size, request.path_params.get("name"))
         self._next_chunk_deadline = math.inf
         self._is_complete = False
         self._fault: Exception | None = None

@@ -1,9 +1,11 @@
 """The memory that request bodies are held in."""
 
 from demur.errors import OverloadedError
-from demur.server.inference.budget import Budget
+from demur.server.inference.budget import Budget, Owner
 
 _TINY_BYTES = 64 * 2**10
+_TINY_FACTOR = 3
+"""Tiny bodies may start until their model holds this many times what is free."""
 SMALL_BYTES = 2**20
 _MEDIUM_BYTES = 32 * 2**20
 _EARNEST_BYTES = 256 * 2**10
@@ -36,19 +38,22 @@ class Claim:
     Args:
         intake: The budgets to draw on.
         declared_size: The request's Content-Length, or 0 for a chunked body.
+        owner: The model that the request names. One model's bodies cannot keep another's out.
 
     Raises:
         OverloadedError: There is no room. Growing the claim raises this too.
     """
 
-    def __init__(self, intake: Intake, declared_size: int) -> None:
+    def __init__(self, intake: Intake, declared_size: int, owner: Owner) -> None:
         self._intake = intake
         self._declared_size = declared_size
+        self._owner = owner
         self._budget = intake.small
         self._held = 0
-        # The other half lets bodies that have begun finish, instead of all failing halfway.
+        # What stays free is for other models, and lets the bodies that have begun finish.
         is_tiny = 0 < declared_size <= _TINY_BYTES
-        if not is_tiny and intake.small.used > intake.small.capacity / 2:
+        free = intake.small.capacity - intake.small.used
+        if intake.small.used_by[owner] > (_TINY_FACTOR * free if is_tiny else free):
             raise OverloadedError
 
     def try_grow(self, size: int) -> bool:
@@ -57,7 +62,7 @@ class Claim:
             return False
         if size > self._held:
             amount = self._amount_for(size)
-            self._budget.enlarge(self._held, amount)
+            self._budget.enlarge(self._held, amount, self._owner)
             self._held = amount
         return True
 
@@ -66,12 +71,12 @@ class Claim:
         self.release()
         self._budget = self._budget_for(size)
         amount = self._amount_for(size)
-        await self._budget.acquire(amount)
+        await self._budget.acquire(amount, self._owner)
         self._held = amount
 
     def release(self) -> None:
         """Give back all that is held."""
-        self._budget.release(self._held)
+        self._budget.release(self._held, self._owner)
         self._held = 0
 
     def _budget_for(self, size: int) -> Budget:

@@ -4,7 +4,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
-from demur.errors import UnavailableError
+from demur.errors import DeviceError, UnavailableError
+from demur.server.inference.health import DeviceHealth
 from demur.server.metrics import Metrics
 
 PROBE_PATHS = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
@@ -17,8 +18,9 @@ class Status(TypedDict):
 class Probes:
     """The health and metrics endpoints. Their docstrings are shown at /docs."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, device_health: DeviceHealth) -> None:
         self._metrics = metrics
+        self._device_health = device_health
         self._is_draining = False
 
     def start_draining(self) -> None:
@@ -50,3 +52,5 @@ class Probes:
     def _check_ready(self) -> None:
         if self._is_draining:
             raise UnavailableError("The service is stopping.", "draining")
+        if self._device_health.is_failing:
+            raise DeviceError("This worker's device keeps failing: see the service's log.")

@@ -16,7 +16,6 @@ from demur.server.http.body import BodyReader
 from demur.server.http.intake import Intake
 from demur.server.http.json import INLINE_JSON_BYTES, check_json_size
 from demur.server.http.responses import json_response
-from demur.server.inference.jobs import ModelVersion
 from demur.server.inference.repository import ModelRepository
 
 _JSON_LENGTH_HEADER = "inference-header-content-length"

@@ -33,10 +33,19 @@ class AdmissionQueue:
             raise OverloadedError
 
     @contextmanager
-    def making_way(self, jobs: int = 1) -> Iterator[None]:
-        """Give up jobs' places while they wait for something else, lest they keep others out."""
-        self.admitted -= jobs
+    def admitting(self, jobs: int) -> Iterator[None]:
+        """Hold places for jobs, whether or not there is room."""
+        self.admitted += jobs
         try:
             yield
         finally:
-            self.admitted += jobs
+            self.admitted -= jobs
+
+    @contextmanager
+    def making_way(self) -> Iterator[None]:
+        """Give up a job's place while it waits for something else, lest it keep others out."""
+        self.admitted -= 1
+        try:
+            yield
+        finally:
+            self.admitted += 1

@@ -4,7 +4,8 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Generic, TypeVar
 
@@ -12,12 +13,16 @@ Kind = TypeVar("Kind", bound=Hashable)
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-# Each submission's jobs, by the future that gets their results, in the order of arrival.
-_Submissions = OrderedDict[asyncio.Future[list[Result]], list[Job]]
-
 _INLINE_SECONDS = 0.01
 _DECAY = 0.8
 """How much of the earlier batches' timing each new batch keeps."""
+
+
+@dataclass(eq=False, slots=True)
+class _Submission(Generic[Job, Result]):
+    jobs: list[Job]
+    size: int
+    results: asyncio.Future[list[Result]]
 
 
 class Batcher(Generic[Kind, Job, Result]):
@@ -31,6 +36,7 @@ class Batcher(Generic[Kind, Job, Result]):
         run: Returns a result for each job of a batch.
         max_size: The most jobs in a batch, unless one submission alone has more.
         on_depth: Called when `depth`, the number of waiting jobs, is worth reading again.
+        reserve: Returns a context that holds what a kind's batch needs while it runs on the thread.
     """
 
     def __init__(
@@ -38,13 +44,16 @@ class Batcher(Generic[Kind, Job, Result]):
         run: Callable[[Kind, list[Job]], list[Result]],
         max_size: int,
         on_depth: Callable[[], None],
+        reserve: Callable[[Kind], AbstractAsyncContextManager[object]] = nullcontext,
     ) -> None:
         self.depth = 0
         self.max_size = max_size
         self.jobs_per_second = 0.0
         self._run = run
         self._on_depth = on_depth
-        self._waiting: dict[Kind, _Submissions[Result, Job]] = {}
+        self._reserve = reserve
+        # Each kind's submissions are an ordered set, which a cancelled one can quickly leave.
+        self._waiting: dict[Kind, OrderedDict[_Submission[Job, Result], None]] = {}
         self._thread = ThreadPoolExecutor(1, "network")
         self._draining: asyncio.Task[None] | None = None
         self._thread_is_busy = False
@@ -53,16 +62,28 @@ class Batcher(Generic[Kind, Job, Result]):
         self._recent_jobs = 0.0
         self._recent_seconds = 0.0
 
-    async def submit(self, kind: Kind, jobs: list[Job]) -> list[Result]:
-        """Run jobs in one batch. If this is cancelled before the batch starts, they never run."""
+    def resize(self, max_size: int) -> None:
+        """Prepare for the work of another version, and let go of the last one's."""
+        self.max_size = max_size
+        self._last_kind = None
+
+    async def submit(self, kind: Kind, jobs: list[Job], size: int | None = None) -> list[Result]:
+        """Run jobs in one batch. If this is cancelled before the batch starts, they never run.
+
+        Args:
+            kind: Which other jobs they may share the batch with.
+            jobs: What to run.
+            size: How many jobs they count as, if they are larger than the usual ones.
+        """
         loop = asyncio.get_running_loop()
-        future: asyncio.Future[list[Result]] = loop.create_future()
+        submission: _Submission[Job, Result]
+        submission = _Submission(jobs, size or len(jobs), loop.create_future())
         queue = self._waiting.get(kind)
         if queue is None:
             queue = OrderedDict()
             self._waiting[kind] = queue
-        queue[future] = jobs
-        self.depth += len(jobs)
+        queue[submission] = None
+        self.depth += submission.size
 
         if self._draining is None:
             self._draining = loop.create_task(self._drain())
@@ -70,11 +91,11 @@ class Batcher(Generic[Kind, Job, Result]):
             self._on_depth()
 
         try:
-            return await future
+            return await submission.results
         except asyncio.CancelledError:
-            if future in queue:
-                del queue[future]
-                self.depth -= len(jobs)
+            if submission in queue:
+                del queue[submission]
+                self.depth -= submission.size
             raise
 
     async def _drain(self) -> None:
@@ -96,65 +117,69 @@ class Batcher(Generic[Kind, Job, Result]):
             await asyncio.sleep(0)
             await asyncio.sleep(0)
 
-    def _take_batch(self, kind: Kind) -> _Submissions[Result, Job]:
+    def _take_batch(self, kind: Kind) -> list[_Submission[Job, Result]]:
         """Take a kind's oldest submissions, and send the kind to the back of the line."""
         queue = self._waiting.pop(kind)
-        batch: _Submissions[Result, Job] = OrderedDict()
+        batch = []
         size = 0
         while queue:
             oldest = next(iter(queue))
-            jobs = queue[oldest]
-            if size > 0 and size + len(jobs) > self.max_size:
+            if size > 0 and size + oldest.size > self.max_size:
                 break
             del queue[oldest]
-            size += len(jobs)
-            if not oldest.cancelled():
-                batch[oldest] = jobs
+            size += oldest.size
+            if not oldest.results.cancelled():
+                batch.append(oldest)
         if queue:
             self._waiting[kind] = queue
         self.depth -= size
         return batch
 
-    async def _answer(self, kind: Kind, batch: _Submissions[Result, Job]) -> None:
-        jobs = list(chain.from_iterable(batch.values()))
+    async def _answer(self, kind: Kind, batch: list[_Submission[Job, Result]]) -> None:
+        jobs = []
+        size = 0
+        for submission in batch:
+            jobs += submission.jobs
+            size += submission.size
         try:
-            if self._is_quick(kind, len(jobs)):
-                results = self._run_timed(kind, jobs)
+            if self._is_quick(kind, size):
+                results = self._run_timed(kind, jobs, size)
             else:
-                results = await self._run_on_thread(kind, jobs)
+                results = await self._run_on_thread(kind, jobs, size)
         except Exception as error:
-            for future in batch:
-                if not future.cancelled():
-                    future.set_exception(error)
+            for submission in batch:
+                if not submission.results.cancelled():
+                    submission.results.set_exception(error)
             return
 
         start = 0
-        for future, own_jobs in batch.items():
-            end = start + len(own_jobs)
-            if not future.cancelled():
-                future.set_result(results[start:end])
+        for submission in batch:
+            end = start + len(submission.jobs)
+            if not submission.results.cancelled():
+                submission.results.set_result(results[start:end])
             start = end
 
-    def _is_quick(self, kind: Kind, job_count: int) -> bool:
-        expected_seconds = job_count * self._last_seconds_per_job
+    def _is_quick(self, kind: Kind, size: int) -> bool:
+        expected_seconds = size * self._last_seconds_per_job
         return kind == self._last_kind and expected_seconds < _INLINE_SECONDS
 
-    async def _run_on_thread(self, kind: Kind, jobs: list[Job]) -> list[Result]:
+    async def _run_on_thread(self, kind: Kind, jobs: list[Job], size: int) -> list[Result]:
         loop = asyncio.get_running_loop()
         self._thread_is_busy = True
         try:
-            return await loop.run_in_executor(self._thread, self._run_timed, kind, jobs)
+            async with self._reserve(kind):
+                return await loop.run_in_executor(self._thread, self._run_timed, kind, jobs, size)
         finally:
             self._thread_is_busy = False
 
-    def _run_timed(self, kind: Kind, jobs: list[Job]) -> list[Result]:
+    def _run_timed(self, kind: Kind, jobs: list[Job], size: int) -> list[Result]:
         started = perf_counter()
         results = self._run(kind, jobs)
         seconds = perf_counter() - started
 
         self._last_kind = kind
-        self._last_seconds_per_job = seconds / len(jobs)
-        self._recent_jobs = _DECAY * self._recent_jobs + len(jobs)
+        self._last_seconds_per_job = seconds / size
+        self._recent_jobs = _DECAY * self._recent_jobs + size
         self._recent_seconds = _DECAY * self._recent_seconds + seconds
         self.jobs_per_second = self._recent_jobs / self._recent_seconds
         return results

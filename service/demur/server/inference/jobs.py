@@ -5,17 +5,9 @@ from typing import NamedTuple
 
 from demur.errors import DemurError
 from demur.images.sources import Pixels
-from demur.predictor import Arrival, Decoded, Predictor, Result, fuse_decoded
+from demur.predictor import Arrival, Decoded, Result, fuse_decoded
 from demur.schema import Answer, Fused, Options
-from demur.server.metrics import ModelMetrics
-
-
-@dataclass(frozen=True, eq=False)
-class ModelVersion:
-    """A loaded bundle and its metrics. A request keeps the version that it began with."""
-
-    predictor: Predictor
-    metrics: ModelMetrics
+from demur.server.inference.version import ModelVersion
 
 
 class Predicting(NamedTuple):
@@ -28,7 +20,7 @@ class Predicting(NamedTuple):
         """Return an answer or an error for each image."""
         results = self.version.predictor.predict_decoded(images, self.options)
         answers = [result for result in results if not isinstance(result, DemurError)]
-        _record(self.version, answers, len(answers))
+        self.version.record(answers, len(answers))
         return results
 
 
@@ -42,30 +34,45 @@ class Sifting:
     def run(self, images: list[Decoded]) -> list[Answer | None]:
         """Return an answer for each image, or None where it is to be passed on."""
         results = self.version.predictor.predict_first_stage(images, self.options)
-        _record(self.version, [result for result in results if result is not None], len(images))
+        answers = [result for result in results if result is not None]
+        self.version.record(answers, len(images))
         return results
+
+
+@dataclass(frozen=True)
+class Views:
+    """The decoded views of one object."""
+
+    pixels_by_model: list[list[Pixels]]
+    arrival: Arrival
+
+    @property
+    def count(self) -> int:
+        """How many views there are."""
+        return len(self.pixels_by_model[0])
 
 
 @dataclass(frozen=True, eq=False)
 class Fusing:
-    """One answer for all the views of one request. Each view is a job, and takes a job's room.
+    """One answer for all the views of an object.
 
-    No instance equals another, so a request has its batch to itself. For the same reason the
-    batcher never takes it for work that it has timed, and never runs it on the event loop.
+    No instance equals another, since the work grows with the views. So a request has its batch to
+    itself, and that always runs on a thread.
     """
 
     versions: list[ModelVersion]
     options: Options
-    arrival: Arrival
 
-    def run(self, views: list[list[Pixels]]) -> list[Fused | DemurError]:
-        """Return the same result for every view. A view has its pixels for each model."""
+    def run(self, objects: list[Views]) -> list[Fused | DemurError]:
+        """Return an answer or an error for each object."""
+        return [self._fuse(views) for views in objects]
+
+    def _fuse(self, views: Views) -> Fused | DemurError:
         predictors = [version.predictor for version in self.versions]
-        pixels_by_model = list(zip(*views, strict=True))
-        result = fuse_decoded(predictors, pixels_by_model, self.arrival, self.options)
+        result = fuse_decoded(predictors, views.pixels_by_model, views.arrival, self.options)
         if not isinstance(result, DemurError):
-            self._record(result, len(views))
-        return [result] * len(views)
+            self._record(result, views.count)
+        return result
 
     def _record(self, answer: Fused, view_count: int) -> None:
         self.versions[0].metrics.record_batch([answer], view_count)
@@ -77,7 +84,4 @@ class Fusing:
             version.metrics.record_familiarity([view["familiarity"] for view in own_views])
 
 
-def _record(version: ModelVersion, answers: list[Answer], image_count: int) -> None:
-    if answers:
-        version.metrics.record_batch(answers, image_count)
-        version.metrics.record_familiarity([answer["familiarity"] for answer in answers])
+Work = Predicting | Sifting | Fusing

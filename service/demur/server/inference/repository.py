@@ -1,67 +1,61 @@
-"""The models in service, kept up to date with the bundles on disk."""
+"""The models in service."""
 
-import contextvars
 import logging
-import threading
-import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from prometheus_client.core import GaugeMetricFamily
 
-from demur.bundle.locations import bundle_name, find_bundles, locate
-from demur.bundle.store import read_bundle, read_report
-from demur.errors import DemurError, NotFoundError
+from demur.bundle.contents import AnyBundle
+from demur.bundle.store import read_report
+from demur.errors import BundleError, DemurError, NotFoundError
 from demur.predictor import Predictor
 from demur.review.sampling import ReviewSampler
 from demur.review.store import ReviewStore
-from demur.server.inference.decoders import Decoders
-from demur.server.inference.jobs import ModelVersion
+from demur.server.inference.resources import Resources
 from demur.server.inference.served_model import ServedModel
-from demur.server.metrics import Metrics, ModelMetrics, version_gauges
-from demur.server.settings import Settings
-
-_BUNDLE_SUFFIXES = (".json", ".onnx", ".npz", ".pb")
+from demur.server.inference.version import ModelVersion
+from demur.server.metrics import version_gauges
+from demur.system.spelling import option
 
 log = logging.getLogger("demur")
 
 
 class ModelRepository:
-    """Loads the bundles that the settings name, and looks their models up by name.
+    """Looks the models in service up by name. A `BundleLoader` fills it.
 
-    Raises:
-        DemurError: A bundle cannot be served, or the review folder cannot be written.
+    Attributes:
+        models: The models, by name.
+        rejected: The names of the bundles on disk that cannot be served.
+        default_name: The model for requests that name none.
     """
 
-    def __init__(
-        self, settings: Settings, threads: int, decoders: Decoders, metrics: Metrics
-    ) -> None:
+    def __init__(self, resources: Resources) -> None:
         # These two are replaced and never changed, since other threads read them.
         self.models: dict[str, ServedModel] = {}
-        self._rejected: frozenset[str] = frozenset()
+        self.rejected: frozenset[str] = frozenset()
+        self.default_name = resources.settings.default_model
 
-        self._settings = settings
-        self._threads = threads
-        self._decoders = decoders
-        self._metrics = metrics
-        self._review = _open_review(settings, metrics)
-        self._stamps: dict[Path, list[_FileStamp]] = {}
-        for folder in find_bundles(settings.path).bundles or [locate(settings.path)]:
-            self._stamps[folder] = _stamp(folder)
-            self._load(folder)
-        metrics.registry.register(self)
+        self._resources = resources
+        self._folders: dict[str, Path] = {}
+        self._review_store: ReviewStore | None = None
+        self._review: ReviewSampler | None = None
+        settings = resources.settings
+        if settings.review_dir:
+            self._review_store = ReviewStore(Path(settings.review_dir), settings.review_mib * 2**20)
+            self._review = ReviewSampler(
+                self._review_store, settings.review_share, resources.metrics.count_review_image
+            )
+        resources.metrics.registry.register(self)
 
     def get(self, name: str | None) -> ServedModel:
-        """Return the model of this name, or with no name the only model.
+        """Return the model of this name, or with no name the default model.
 
         Raises:
-            NotFoundError: There is no such model, or there are several and no name is given.
+            NotFoundError: There is no such model, or no name is given and there is no default.
         """
         models = self.models
-        if name is None and len(models) == 1:
-            (name,) = models
+        if name is None:
+            name = self.default_name
         if name in models:
             return models[name]
         cause = "Several models are in service" if name is None else f"There is no model {name!r}"
@@ -73,109 +67,68 @@ class ModelRepository:
     def read_report(self, name: str) -> bytes:
         """Return a model's report as it is on disk now, or raise NotFoundError."""
         name = self.get(name).predictor.name
-        folders = list(self._stamps)  # Another thread may add to it.
-        folder = next(folder for folder in folders if bundle_name(folder) == name)
         try:
-            return read_report(folder)
+            return read_report(self._folders[name])
         except DemurError as error:
             raise NotFoundError(f"The model {name} has no report on disk.", "not_found") from error
 
-    def watch(self, on_change: Callable[[Iterable[str]], None]) -> None:
-        """Start a thread that loads new bundles, and then calls `on_change` with all the names."""
-        # The context holds the spelling of options, for the errors that the thread logs.
-        context = contextvars.copy_context()
-        thread = threading.Thread(
-            target=context.run, args=(self._poll_forever, on_change), name="reload", daemon=True
-        )
-        thread.start()
+    def serves(self, name: str, version: str) -> bool:
+        """Return whether this version of a model is the one in service."""
+        served_model = self.models.get(name)
+        return served_model is not None and served_model.predictor.manifest.version == version
+
+    def serve(self, bundle: AnyBundle, folder: Path) -> None:
+        """Try a bundle, and put it into service in place of any earlier version.
+
+        Raises:
+            DemurError: The bundle cannot answer, or the device fails.
+        """
+        name = bundle.name
+        version = self._warmed_up(bundle, folder)
+        self._folders[name] = folder
+        if name in self.models:
+            self.models[name].switch_to(version)
+            log.info("Model %s is now version %s.", name, bundle.manifest.version)
+        else:
+            served_model = ServedModel(version, self._resources, self._review)
+            models = self.models | {name: served_model}
+            self.models = {name: models[name] for name in sorted(models)}
+
+        bundle_loads = self._resources.metrics.bundle_loads
+        bundle_loads.labels(name, "rejected")  # Starting at zero lets a rate see the first one.
+        bundle_loads.labels(name, "served").inc()
+
+    def open(self) -> None:
+        """Settle the default model, and check the settings, when the service first starts.
+
+        A model that starts alone is the default, and stays so when others join it.
+
+        Raises:
+            DemurError: The default model is not in service, or the review folder cannot be written.
+        """
+        if self.default_name is None:
+            if len(self.models) == 1:
+                (self.default_name,) = self.models
+        elif self.default_name not in self.models:
+            raise DemurError(
+                f"{option('default_model', self.default_name)} is not among the models: choose one "
+                f"of {', '.join(self.models)}."
+            )
+        if self._review_store:
+            self._review_store.check_writable()
 
     def collect(self) -> list[GaugeMetricFamily]:
         """Return the gauges of the versions in service. The registry calls this at each scrape."""
         in_service = [served_model.version.metrics for served_model in self.models.values()]
-        return version_gauges(in_service, self._rejected)
+        return version_gauges(in_service, self.rejected)
 
-    def _poll_forever(self, on_change: Callable[[Iterable[str]], None]) -> None:
-        while True:
-            time.sleep(self._settings.reload_seconds)
-            with suppress(OSError, DemurError):  # A network's file system may be away for a while.
-                for folder in self._folders_to_poll():
-                    if self._reload_if_changed(folder):
-                        on_change(self.models)
-
-    def _folders_to_poll(self) -> set[Path]:
-        found = find_bundles(self._settings.path).bundles
-        return {*self._stamps, *found}
-
-    def _reload_if_changed(self, folder: Path) -> bool:
-        """Return whether the folder has changed, and what it now holds is in service."""
-        stamp = _stamp(folder)
-        if stamp == self._stamps.get(folder):
-            return False
-        self._stamps[folder] = stamp
-
-        name = bundle_name(folder)
-        if not stamp and name not in self.models:  # It was never served, and has gone.
-            self._rejected -= {name}
-            return False
+    def _warmed_up(self, bundle: AnyBundle, folder: Path) -> ModelVersion:
+        settings = self._resources.settings
         try:
-            self._load(folder)
-        except Exception as error:  # Whatever is wrong with it, the old version carries on.
-            log.error("Not serving what is now in %s. %s", folder, error)
-            self._metrics.bundle_loads.labels(name, "rejected").inc()
-            self._rejected |= {name}
-            return False
-        self._rejected -= {name}
-        return True
-
-    def _load(self, folder: Path) -> None:
-        bundle = read_bundle(folder)
-        name = bundle.name
-        served_model = self.models.get(name)
-        if served_model and served_model.predictor.manifest.version == bundle.manifest.version:
-            return
-        try:
-            settings = self._settings
-            predictor = Predictor(bundle, settings.device, self._threads, settings.runtime)
-            predictor.warm_up()
-            version = ModelVersion(predictor, ModelMetrics(self._metrics, predictor))
-        except (KeyError, RuntimeError) as error:
-            raise DemurError(f"The parts of the bundle {folder} do not fit: {error!r}.") from error
-
-        if served_model:
-            served_model.switch_to(version)
-            log.info("Model %s is now version %s.", name, bundle.manifest.version)
-        else:
-            served_model = ServedModel(
-                version, self._decoders, self._metrics, self._settings.queue_seconds, self._review
+            predictor = Predictor(
+                bundle, settings.device, self._resources.threads, settings.runtime
             )
-            self.models = self.models | {name: served_model}
-        # Starting at zero lets a rate see the first rejection.
-        self._metrics.bundle_loads.labels(name, "rejected")
-        self._metrics.bundle_loads.labels(name, "served").inc()
-
-
-@dataclass(frozen=True)
-class _FileStamp:
-    name: str
-    inode: int
-    size: int
-    changed_ns: int
-
-
-def _stamp(folder: Path) -> list[_FileStamp]:
-    """Return a value that changes when any of a bundle's files does."""
-    stamps = []
-    for file in sorted(folder.glob("*")):
-        if file.suffix in _BUNDLE_SUFFIXES:
-            with suppress(OSError):
-                status = file.stat()
-                stamp = _FileStamp(file.name, status.st_ino, status.st_size, status.st_ctime_ns)
-                stamps.append(stamp)
-    return stamps
-
-
-def _open_review(settings: Settings, metrics: Metrics) -> ReviewSampler | None:
-    if not settings.review_dir:
-        return None
-    store = ReviewStore(Path(settings.review_dir), settings.review_mib * 2**20)
-    return ReviewSampler(store, settings.review_share, metrics.count_review_image)
+            predictor.warm_up()
+            return ModelVersion(predictor, self._resources.metrics)
+        except (KeyError, RuntimeError) as error:
+            raise BundleError(f"The parts of the bundle {folder} do not fit: {error!r}.") from error

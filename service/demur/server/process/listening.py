@@ -1,7 +1,6 @@
 """The listening socket."""
 
 import ctypes
-import resource
 import socket
 import struct
 import sys
@@ -11,7 +10,6 @@ from demur.errors import DemurError
 from demur.system.spelling import option
 
 _BACKLOG = 4096
-_OPEN_FILES = 65_536
 _SO_ATTACH_FILTER = 26
 # A program in classic BPF. Each instruction is an opcode, two jump offsets and an operand.
 _DROP_SYN = (
@@ -69,14 +67,6 @@ def ignore_new_connections(listener: socket.socket) -> None:
     reference = struct.pack("HP", len(_DROP_SYN), ctypes.addressof(program))
     with suppress(OSError):
         listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, reference)
-
-
-def raise_open_file_limit() -> None:
-    """Allow many connections. Each is an open file, of which shells usually allow only 1,024."""
-    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = min(hard_limit, _OPEN_FILES)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, wanted), hard_limit))
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> DemurError:

@@ -6,20 +6,25 @@ connection and passes its descriptor to the next worker in turn. It never touche
 """
 
 import asyncio
+import errno
 import logging
 import os
 import signal
 import socket
-import tempfile
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
 
 import uvloop
 
 from demur.errors import DemurError
 from demur.server.process import listening
+from demur.server.process.channel import Assignment, StartupReport
 from demur.server.process.children import WorkerProcess
+from demur.server.process.descriptors import DescriptorShortage, raise_open_file_limit
+from demur.server.process.snapshot_store import SnapshotStore
+from demur.server.series_table import SeriesTable, create_table_file
 from demur.server.settings import (
     CLOSING_SECONDS,
     FINISH_SECONDS,
@@ -27,9 +32,12 @@ from demur.server.settings import (
     Settings,
     read_settings,
 )
+from demur.system.spelling import on_command_line
 
 _RETRY_SECONDS = 0.01
-_RESTART_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 30
+_MAX_FAILED_STARTS = 5
+"""After this many in a row, with no worker serving, whatever runs the service should step in."""
 
 log = logging.getLogger("demur")
 
@@ -37,6 +45,7 @@ log = logging.getLogger("demur")
 def serve(
     path: str | os.PathLike[str] | None = None,
     *,
+    default_model: str | None = None,
     host: str | None = None,
     port: int | None = None,
     root_path: str | None = None,
@@ -66,23 +75,35 @@ def serve(
         DemurError: A setting is not valid, the port is taken, or a bundle cannot be served.
     """
     settings = read_settings(locals())
-    listening.raise_open_file_limit()
-    listener = listening.bind(settings.host, settings.port)
-    with listener, tempfile.TemporaryDirectory(prefix="demur-") as metrics_folder:
-        supervisor = _Supervisor(settings, listener, metrics_folder)
-        uvloop.run(supervisor.run())
+    raise_open_file_limit()
+    with ExitStack() as stack:
+        listener = stack.enter_context(listening.bind(settings.host, settings.port))
+        tables = [stack.enter_context(create_table_file()) for _ in range(settings.workers)]
+        snapshots = stack.enter_context(closing(SnapshotStore()))
+        table_descriptors = [table.fileno() for table in tables]
+        uvloop.run(_Supervisor(settings, listener, table_descriptors, snapshots).run())
 
 
 class _Supervisor:
     """Keeps a worker running in each slot, and accepts connections once all are ready."""
 
-    def __init__(self, settings: Settings, listener: socket.socket, metrics_folder: str) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        listener: socket.socket,
+        table_descriptors: list[int],
+        snapshots: SnapshotStore,
+    ) -> None:
         self._settings = settings
         self._listener = listener
-        self._metrics_folder = metrics_folder
+        self._table_descriptors = table_descriptors
+        self._snapshots = snapshots
         self._workers: deque[WorkerProcess] = deque()
         self._accepting: asyncio.Task[None] | None = None
-        self._is_stopping = False
+        # The event loop keeps only weak references to tasks.
+        self._redealing: set[asyncio.Task[None]] = set()
+        self._has_served = False
+        self._stopping = asyncio.Event()
         self._failure: DemurError | None = None
 
     async def run(self) -> None:
@@ -101,9 +122,9 @@ class _Supervisor:
 
     def _stop(self, number: int) -> None:
         """Begin to stop. Only SIGTERM waits for load balancers, and a second Ctrl-C kills."""
-        if self._is_stopping and number == signal.SIGINT:
+        if self._stopping.is_set() and number == signal.SIGINT:
             self._kill_workers()
-        self._is_stopping = True
+        self._stopping.set()
 
         if number == signal.SIGTERM:
             worker_signal = signal.SIGTERM
@@ -132,39 +153,69 @@ class _Supervisor:
         return [worker for worker in self._workers if worker.is_ready]
 
     async def _keep_alive(self, slot: int) -> None:
-        while not self._is_stopping:
+        failed_starts = 0
+        while not self._stopping.is_set():
             try:
                 await self._run_worker(slot)
-            except DemurError as error:
-                if self._accepting and self._ready_workers():
-                    log.error("Worker %d could not start; the others carry on. %s", slot, error)
-                    await asyncio.sleep(_RESTART_SECONDS)
-                else:
-                    self._fail(error)
+                failed_starts = 0
+            except (DemurError, OSError) as error:
+                failed_starts += 1
+                await self._handle_failed_start(slot, error, failed_starts)
+
+    async def _handle_failed_start(self, slot: int, error: Exception, failed_starts: int) -> None:
+        """Stop the service, or wait before the next try."""
+        is_hopeless = failed_starts >= _MAX_FAILED_STARTS and not self._ready_workers()
+        if is_hopeless or not self._accepting:
+            self._fail(DemurError(str(error)))
+            return
+        seconds = min(2 ** (failed_starts - 1), _LONGEST_PAUSE_SECONDS)
+        log.error("Worker %d could not start; trying again in %d s. %s", slot, seconds, error)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stopping.wait(), seconds)
 
     async def _run_worker(self, slot: int) -> None:
-        """Run one worker to its end, and raise DemurError if it never became ready."""
-        worker = await WorkerProcess.spawn(self._settings, slot, self._metrics_folder)
-        with worker.channel:
+        """Run one worker to its end.
+
+        Raises:
+            DemurError: It never became ready.
+            OSError: It could not be started.
+        """
+        channel, far_end = socket.socketpair()
+        with channel, far_end, self._snapshots.connect() as snapshots_end:
+            assignment = Assignment(
+                settings=self._settings,
+                slot=slot,
+                is_replacement=self._has_served,
+                channel_descriptor=far_end.fileno(),
+                snapshots_descriptor=snapshots_end.fileno(),
+                table_descriptors=self._table_descriptors,
+                on_command_line=on_command_line(),
+            )
+            worker = await WorkerProcess.spawn(assignment, channel, far_end)
             self._workers.append(worker)
-            if self._is_stopping:
+            if self._stopping.is_set():
                 worker.send_signal(signal.SIGKILL)
             report = await worker.read_report()
             if report.models:
-                self._mark_ready(worker, report.models)
+                self._mark_ready(worker, report)
                 await worker.watch(self._settings.hang_seconds)
-            status = await worker.process.wait()
+            ending = await worker.wait()
             self._workers.remove(worker)
+            self._redeal(worker.take_back_connections())
+        SeriesTable(self._table_descriptors[slot]).clear_gauges()
 
-        if self._is_stopping:
+        if self._stopping.is_set():
             return
         if not worker.is_ready:
-            raise DemurError(report.error or f"A worker ended with status {status} at start.")
-        log.warning("Worker %d stopped; starting another.", slot)
+            raise DemurError(report.error or f"A worker {ending} while it started.")
+        log.warning("Worker %d %s; starting another.", slot, ending)
 
-    def _mark_ready(self, worker: WorkerProcess, models: list[str]) -> None:
-        if not self._ready_workers():
-            for model in models:
+    def _mark_ready(self, worker: WorkerProcess, report: StartupReport) -> None:
+        if not self._has_served:
+            self._has_served = True
+            default = {"default_model": report.default_model}
+            self._settings = self._settings.model_copy(update=default)
+            for model in report.models:
                 log.info("Model %s", model)
         worker.is_ready = True
         all_are_ready = len(self._ready_workers()) == self._settings.workers
@@ -187,16 +238,29 @@ class _Supervisor:
 
     async def _accept_connections(self) -> None:
         loop = asyncio.get_running_loop()
+        shortage = DescriptorShortage("new connections wait")
         while True:
             try:
                 connection, _ = await loop.sock_accept(self._listener)
             except OSError as error:
-                log.warning("Could not accept a connection: %s", error)
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    shortage.warn()
+                else:
+                    log.warning("Could not accept a connection: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            with connection:
-                while not self._hand_over(connection):
-                    await asyncio.sleep(_RETRY_SECONDS)
+            await self._deal(connection)
+
+    def _redeal(self, connections: list[socket.socket]) -> None:
+        for connection in connections:
+            task = asyncio.create_task(self._deal(connection))
+            self._redealing.add(task)
+            task.add_done_callback(self._redealing.discard)
+
+    async def _deal(self, connection: socket.socket) -> None:
+        with connection:
+            while not self._hand_over(connection):
+                await asyncio.sleep(_RETRY_SECONDS)
 
     def _hand_over(self, connection: socket.socket) -> bool:
         """Offer a connection to each worker in turn, and return whether one took it."""

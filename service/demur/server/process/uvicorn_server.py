@@ -5,33 +5,44 @@ raising the upper bound on that dependency.
 """
 
 import asyncio
+import logging
 import signal
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import cast
+from typing import Any, cast
 
 import httptools
 import orjson
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
     RequestResponseCycle,
 )
+from uvicorn.server import ServerState
 
 from demur.errors import DemurError, HeadersTooLargeError
 from demur.schema import failure
-from demur.server.process.channel import HEARTBEAT
+from demur.server.inference.health import DeviceHealth
+from demur.server.process.channel import HEARTBEAT, receive_connection
+from demur.server.process.descriptors import DescriptorShortage
+from demur.server.process.pacing import Pacer
 from demur.server.settings import CLOSING_SECONDS, FINISH_SECONDS
 
 MAX_HEAD_BYTES = 64 * 1024
 # Longer than the 60 s after which load balancers drop idle connections, so that they close first.
 IDLE_SECONDS = 75
 _LAST_REQUEST_SECONDS = 1
+CROWD = 80
+"""With more connections than this, requests are paced."""
+_MAX_PACED_BYTES = 16 * 1024
+"""A larger request is not held back. Its work is done on threads, and its memory is budgeted."""
+
+log = logging.getLogger("demur")
 
 
 class WorkerServer(uvicorn.Server):
@@ -43,6 +54,7 @@ class WorkerServer(uvicorn.Server):
         drain_seconds: How long to go on answering after SIGTERM.
         on_ready: Called once connections and signals are being handled.
         on_stop: Called when a signal tells the server to stop.
+        device_health: The server also stops, to be replaced, when this is failing.
     """
 
     def __init__(
@@ -52,9 +64,10 @@ class WorkerServer(uvicorn.Server):
         drain_seconds: float,
         on_ready: Callable[[], None],
         on_stop: Callable[[], None],
+        device_health: DeviceHealth,
     ) -> None:
         config = uvicorn.Config(
-            app,
+            _until_sent(app),
             http=Connection,
             ws="none",
             lifespan="off",
@@ -71,6 +84,9 @@ class WorkerServer(uvicorn.Server):
         self._channel = channel
         self._on_ready = on_ready
         self._on_stop = on_stop
+        self._device_health = device_health
+        self._pacer = Pacer()
+        self._shortage = DescriptorShortage("a worker is dropping new connections")
         # The event loop keeps only weak references to tasks.
         self._adoptions: set[asyncio.Task[object]] = set()
 
@@ -86,6 +102,15 @@ class WorkerServer(uvicorn.Server):
         if sig == signal.SIGINT:
             self.config.timeout_lame_duck = CLOSING_SECONDS  # type: ignore[assignment]
         super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._device_health.is_failing and not self.should_exit:
+            log.error("The device keeps failing, so this worker makes way for a new one.")
+            # New connections go to the other workers, or wait for the replacement.
+            self._channel.shutdown(socket.SHUT_RD)
+            self.config.timeout_lame_duck = _LAST_REQUEST_SECONDS
+            self.should_exit = True
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # When uvicorn would stop listening, refuse further connections but serve those on the way.
@@ -106,15 +131,15 @@ class WorkerServer(uvicorn.Server):
         """Adopt all that are waiting, since under load the loop may not come back here soon."""
         while True:
             try:
-                message, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1)
+                accepted = receive_connection(self._channel)
             except BlockingIOError:
                 return
-            except ConnectionResetError:  # The supervisor was killed with a heartbeat unread.
+            except EOFError:
                 break
-            if not message:
-                break
-            for descriptor in descriptors:
-                self._adopt(socket.socket(fileno=descriptor))
+            if accepted is None:
+                self._shortage.warn()
+            else:
+                self._adopt(accepted)
         # The supervisor is gone, or this worker has stopped taking connections.
         asyncio.get_running_loop().remove_reader(self._channel)
         self.should_exit = True
@@ -126,7 +151,22 @@ class WorkerServer(uvicorn.Server):
         task.add_done_callback(self._adoptions.discard)
 
     def _create_protocol(self) -> asyncio.Protocol:
-        return Connection(self.config, self.server_state, app_state={})
+        return Connection(self.config, self.server_state, self._pacer)
+
+
+def _until_sent(app: ASGIApp) -> ASGIApp:
+    """Make a request's task last until its client has read nearly all of the response.
+
+    What the task holds of the budget for answers then covers the bytes that wait to be sent.
+    """
+
+    async def app_until_sent(scope: Scope, receive: Receive, send: Any) -> None:
+        await app(scope, receive, send)
+        cycle: RequestResponseCycle = send.__self__
+        if cycle.flow.write_paused:
+            await cycle.flow.drain()
+
+    return app_until_sent
 
 
 class Connection(HttpToolsProtocol):
@@ -136,8 +176,36 @@ class Connection(HttpToolsProtocol):
     _idle_since: float | None = None
     _idle_after: RequestResponseCycle | None = None
 
+    def __init__(self, config: uvicorn.Config, server_state: ServerState, pacer: Pacer) -> None:
+        super().__init__(config, server_state, app_state={})
+        self._pacer = pacer
+        self._paced = b""
+
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        if self._paced:
+            self._paced += data
+            if len(self._paced) > _MAX_PACED_BYTES:
+                self._parse_paced()
+        elif len(self.connections) > CROWD and self._starts_small_upload(data):
+            self._paced = data
+            _, target, *_ = data.split(b" ", 2)
+            path, _, _ = target.partition(b"?")
+            self._pacer.add(path, self._parse_paced)
+        else:
+            self._parse(data)
+
+    def _starts_small_upload(self, data: bytes) -> bool:
+        is_between_requests = self.cycle is None or self.cycle.response_complete
+        return is_between_requests and len(data) <= _MAX_PACED_BYTES and data.startswith(b"POST ")
+
+    def _parse_paced(self) -> None:
+        data = self._paced
+        self._paced = b""
+        if data and not self.transport.is_closing():
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         unfinished_scope = self.scope if self._is_reading_head() else None
         try:
             self.parser.feed_data(data)
@@ -172,7 +240,7 @@ class Connection(HttpToolsProtocol):
         uvicorn's own timer misses clients that send no request, send half of one, or do not read.
         """
         is_working = self.cycle and not self.cycle.response_complete and not self.flow.write_paused
-        if is_working:
+        if is_working or self._paced:
             self._idle_since = None
         elif self._idle_since is None or self._idle_after is not self.cycle:
             self._idle_since = now
@@ -182,6 +250,7 @@ class Connection(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         """Close, but first answer a client that has just connected or is sending its headers."""
+        self._parse_paced()
         if self.cycle is None or self._is_reading_head():
             self.deadline = 0  # That answer closes the connection.
             self.loop.call_later(_LAST_REQUEST_SECONDS, super().shutdown)
@@ -208,7 +277,7 @@ class Connection(HttpToolsProtocol):
             if name != b"upgrade":
                 lines.append(b"%s: %s" % (name, value))
         self.parser = httptools.HttpRequestParser(self)
-        self.data_received(b"\r\n".join([*lines, b"", rest]))
+        self._parse(b"\r\n".join([*lines, b"", rest]))
 
     def _refuse(self, error: DemurError) -> None:
         body = orjson.dumps(failure(error))
