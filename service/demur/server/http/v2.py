@@ -17,6 +17,7 @@ from demur.server.http.intake import Intake
 from demur.server.http.json import INLINE_JSON_BYTES, check_json_size
 from demur.server.http.responses import json_response
 from demur.server.inference.repository import ModelRepository
+from demur.server.inference.version import ModelVersion
 
 _JSON_LENGTH_HEADER = "inference-header-content-length"
 _MAX_LENGTH_DIGITS = 18
