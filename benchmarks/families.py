@@ -67,6 +67,11 @@ FEWER_BLOCKS = [
     {"layers": (1, 1, 2, 1)},
     {"stages": (1, 1, 2, 1)},
 ]
+# The smallest published networks of these families have over 100 million parameters.
+NARROWED: dict[str, tuple[str, dict[str, Any]]] = {
+    "mobilenetv5": ("mobilenetv5_base", {"channel_multiplier": 0.25}),
+    "vgg": ("vgg11", {"mlp_ratio": 0.0625}),
+}
 # The smallest of their families has one head, and these have two.
 DISTILLED = ["deit_tiny_distilled_patch16_224", "pit_ti_distilled_224"]
 
@@ -245,8 +250,8 @@ def skip_repeated_blocks(name: str) -> None:
 
 
 def save_timm(family: str, folder: Path, pictures: list[Image.Image]) -> Saved:
-    name, settings = smallest_variant(family)
-    if not settings:
+    name, settings = NARROWED.get(family) or smallest_variant(family)
+    if settings not in FEWER_BLOCKS:
         skip_repeated_blocks(name)
     overlay = {}
     published = timm.get_pretrained_cfg(name)

@@ -43,6 +43,8 @@ WEIGHTS |= {
     "zero": np.array(0),
     "axis0": np.array([0]),
     "axis1": np.array([1]),
+    "end": np.array([2**63 - 1]),
+    "some": np.array([5, 0, 2]),
     "by_place": np.array([0, 8, 16]),
     "table": np.array(["cat", "dog", "owl"], object),
 }
@@ -96,6 +98,8 @@ def opened(model, folder):
         ),
         ("z = Gemm(f, w) y = BatchNormalization<epsilon = 0.1>(z, b, spread, b, spread)", 8),
         ("z = Gemm(f, w) n = Neg(z) y = Sub(b, n)", 8),
+        ("z = Gemm(f, square, b8) y = Slice(z, axis1, end, axis1)", 8),
+        ("z = Gemm(f, square, b8) y = Gather<axis = 1>(z, some)", 8),
         ("k = Conv(r, whole, b) y = Flatten(k)", 128),
         (f"m = Conv(r, last) k = BatchNormalization(m, b, b, b, spread) {POOLED_TO_Y}", 8),
         (
@@ -242,3 +246,9 @@ def test_a_multi_label_int8_file_is_refused(tmp_path):
     model = quantised(network("z = Gemm(f, w, b) y = Sigmoid(z)"), "QOperator", INPUTS, tmp_path)
     with pytest.raises(ModelError, match="multi-label"):
         split_network(Source(model), EXAMPLES, {})
+
+
+def test_probabilities_may_come_from_their_logarithms():
+    model = network("z = Gemm(f, w, b) l = LogSoftmax(z) y = Exp(l)")
+    _, probabilities = features_and_probabilities(Source(model))
+    assert probabilities == pytest.approx(own_output(model), abs=1e-5)

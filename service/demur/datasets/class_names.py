@@ -13,7 +13,7 @@ import yaml
 
 from demur.datasets.classes import Classes
 from demur.datasets.label_text import cleaned
-from demur.datasets.rows import CODE_FENCE
+from demur.datasets.rows import CODE_FENCE, delimited_rows
 from demur.errors import DataError
 from demur.system.text import read_text
 
@@ -172,14 +172,14 @@ def _from_lines(text: str) -> list[_Entry]:
     if entries:
         return entries
     if len(lines) == 1:  # No network has one class, so the line is a list.
-        lines = max((_cells(lines[0], mark) for mark in _DELIMITERS), key=len)
+        lines = max((row for mark in _DELIMITERS for row in _rows(lines[0], mark)), key=len)
     return [_Entry(_unquoted(line)) for line in lines]
 
 
 def _from_columns(lines: list[str]) -> list[_Entry] | None:
     """Read `0,tench` or `tench,0`, with or without a header."""
     for delimiter in _DELIMITERS:
-        rows = [_cells(line, delimiter) for line in lines]
+        rows = _rows("\n".join(lines), delimiter)
         start = next((index for index, row in enumerate(rows) if any(map(_ID.fullmatch, row))), 0)
         body = rows[start:]
         header = rows[start - 1] if start else []
@@ -224,12 +224,12 @@ def _is_heading(cell: str) -> bool:
     return bool(_NAME_HEADING.fullmatch(cell) or _ID_HEADING.fullmatch(cell))
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    cells = [cleaned(cell.strip()) for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def _rows(text: str, delimiter: str) -> list[list[str]]:
+    rows = [list(map(cleaned, row.cells)) for row in delimited_rows(text, delimiter)]
+    for cells in rows:
+        while not cells[-1]:
+            cells.pop()
+    return rows
 
 
 def _unquoted(name: str) -> str:

@@ -54,7 +54,7 @@ def read_rows(path: Path, is_image: CellTest, exists: CellTest) -> tuple[list[Ro
 
     def score(delimiter: str) -> tuple[int, int]:
         """Count the image paths that a delimiter sets apart, and then the cells."""
-        sample = islice(_delimited_rows(text, delimiter), ROWS_SAMPLED)
+        sample = islice(delimited_rows(text, delimiter), ROWS_SAMPLED)
         widths = [len(row.cells) for row in sample if any(map(is_image, row.cells))]
         return len(widths), min(widths, default=0)
 
@@ -63,12 +63,13 @@ def read_rows(path: Path, is_image: CellTest, exists: CellTest) -> tuple[list[Ro
         # Spaces are common within cells, so they part them only if nothing else does.
         if score(delimiter)[1] <= 1 and score(" ") > score(delimiter):
             return _spaced_rows(text, is_image, exists), " "
-        return list(_delimited_rows(text, delimiter)), delimiter
+        return list(delimited_rows(text, delimiter)), delimiter
     except csv.Error as error:
         raise DataError(f"{path} is not a readable CSV file: {error}.") from error
 
 
-def _delimited_rows(text: str, delimiter: str) -> Iterator[Row]:
+def delimited_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """Yield the rows of a CSV that are not empty, or raise csv.Error."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for fields in reader:
         cells = [field.strip() for field in fields]
@@ -79,7 +80,7 @@ def _delimited_rows(text: str, delimiter: str) -> Iterator[Row]:
 def _spaced_rows(text: str, is_image: CellTest, exists: CellTest) -> list[Row]:
     """Return rows whose cells are parted by spaces, though a path or a label may hold some too."""
     rows = []
-    for line, cells in _delimited_rows(text, " "):
+    for line, cells in delimited_rows(text, " "):
         words = [cell for cell in cells if cell]
         end = next((place for place, word in enumerate(words, 1) if is_image(word)), 0)
         whole_path = " ".join(words[:end])

@@ -1,7 +1,7 @@
 """Fold a network's last layers, and the fixed arithmetic after them, into one affine map."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +61,11 @@ class AffineMap:
         matrices = {features: np.pad(matrix, rows) for features, matrix in self.matrices.items()}
         return AffineMap(matrices, np.pad(self.bias, (before, after)))
 
+    def rows(self, chosen: NDArray[np.intp]) -> "AffineMap":
+        """Return the map of some of the classes."""
+        matrices = {features: matrix[chosen] for features, matrix in self.matrices.items()}
+        return AffineMap(matrices, self.bias[chosen])
+
     def __add__(self, other: "AffineMap") -> "AffineMap":
         matrices = dict(self.matrices)
         for features, matrix in other.matrices.items():
@@ -112,6 +117,10 @@ def affine_map_behind(graph: TracedGraph, tensor: str, pooled: bool = False) -> 
     if node.op_type in RESHAPES | AVERAGES or _drops_an_axis(graph, node):
         return affine_map_behind(graph, signals[0], pooled or node.op_type in AVERAGES)
 
+    chosen = _chosen_classes(graph, node)
+    if chosen is not None:
+        return affine_map_behind(graph, signals[0], pooled).rows(chosen)
+
     # SqueezeNet rectifies its class maps before pooling them.
     follows_convolution = graph.producers[signals[0]].op_type == "Conv"
     raise NotAffineError(node, node.op_type == "Relu" and pooled and follows_convolution)
@@ -139,6 +148,25 @@ def _drops_an_axis(graph: TracedGraph, node: NodeProto) -> bool:
         return False
     axis = attributes_of(node).get("axis", 0)
     return bool(graph.value(node.input[0]).shape[axis] == graph.value(node.input[1]).size == 1)
+
+
+def _chosen_classes(graph: TracedGraph, node: NodeProto) -> NDArray[np.intp] | None:
+    """Return the columns that a node takes from a matrix, as in `logits[:, 1:]`, if it does so."""
+    if node.op_type not in ("Gather", "Slice") or graph.signals(node) != node.input[:1]:
+        return None
+    if graph.value(node.input[0]).ndim != 2 or len(node.input) == 1:
+        return None
+    columns = np.arange(graph.width(node.input[0]))
+    arguments: list[Any] = [name and graph.value(name).ravel().tolist() for name in node.input[1:]]
+    if node.op_type == "Gather":
+        return columns[arguments[0]] if attributes_of(node).get("axis") in (1, -1) else None
+
+    # The axes and the steps are optional. Without axes, the columns' bounds come second.
+    starts, ends, axes, steps = [*arguments, [], []][:4]
+    for place, axis in enumerate(axes or range(len(starts))):
+        if axis in (1, -1):
+            return columns[starts[place] : ends[place] : steps[place] if steps else 1]
+    return None
 
 
 def _layer(graph: TracedGraph, layer: NodeProto, pooled: bool) -> AffineMap:

@@ -133,9 +133,10 @@ def _logits_behind(graph: TracedGraph, output: str) -> str:
 
 
 def _is_link_function(graph: TracedGraph, node: NodeProto) -> bool:
-    if node.op_type == "Log":
+    if node.op_type in ("Log", "Exp"):
         previous = graph.producers.get(node.input[0])
-        return previous is not None and previous.op_type in LINK_FUNCTIONS
+        undone = LINK_FUNCTIONS if node.op_type == "Log" else {"LogSoftmax"}
+        return previous is not None and previous.op_type in undone
     return node.op_type in LINK_FUNCTIONS
 
 

@@ -32,6 +32,21 @@ def test_a_placeholder_is_named(content, cause, name, tmp_path):
         open_model(networks.mlp(), tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"Entry not found", "text in place of weights: 'Entry not found'. Download"),
+        (b"/annex/objects/MD5E-s12345--4d7a.pth\n", "text in place of weights"),
+        (bytes(5000), "cut off or damaged"),
+    ],
+    ids=["an error", "a pointer", "zeros"],
+)
+def test_other_placeholders_for_weights_are_named(content, cause, tmp_path):
+    (tmp_path / "net.pth").write_bytes(content)
+    with pytest.raises(ModelError, match=cause):
+        open_model(networks.mlp(), tmp_path / "net.pth")
+
+
 def test_a_link_to_nothing_is_named(tmp_path):
     (tmp_path / "net.onnx").symlink_to("blob")
     with pytest.raises(ModelError, match="link to blob, which does not exist"):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from demur.errors import ModelError
-from demur.export.sources.downloads import check_whole, cut_off_error
+from demur.export.sources.downloads import check_weights, cut_off_error
 
 # A Lightning module keeps its loss, and so any class weights, beside its layers.
 _LOSS_PREFIXES = ("criterion.", "loss.", "loss_fn.")
@@ -93,7 +93,7 @@ def pickled_classes(path: Path) -> list[str]:
 
 
 def _read_checkpoint(path: Path) -> Any:
-    check_whole(path)
+    check_weights(path)
     if path.is_dir():
         raise ModelError(f"{path} is a folder: name the weights file in it.")
     if not path.is_file():

@@ -8,6 +8,7 @@ from demur.errors import ModelError
 
 _WEIGHT_SUFFIXES = frozenset({".safetensors", ".bin", ".pth", ".pt"})
 _BYTES_READ = 1024
+_CHARACTERS_SHOWN = 80
 _LENGTH_BYTES = 8  # A safetensors file starts with the length of its header.
 
 
@@ -40,11 +41,28 @@ def check_whole(path: Path) -> None:
         raise cut_off_error(path)
 
 
+def check_weights(path: Path) -> None:
+    """Raise ModelError as `check_whole` does, or if weights are only a short text or zeros."""
+    check_whole(path)
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        start = file.read(_BYTES_READ)
+    if not any(start):  # A download may reserve its room first.
+        raise cut_off_error(path)
+    text = " ".join(start.decode("latin-1").split())
+    if text.isascii() and text.isprintable():
+        raise ModelError(
+            f"{path} holds text in place of weights: {text[:_CHARACTERS_SHOWN]!r}. Download the "
+            "file itself."
+        )
+
+
 def check_weights_in(folder: Path) -> None:
     """Raise ModelError if the download of any weights in a model's folder went wrong."""
     for path in sorted(folder.glob("*")):
         if path.suffix.lower() in _WEIGHT_SUFFIXES:
-            check_whole(path)
+            check_weights(path)
 
 
 def cut_off_error(path: Path) -> ModelError:
