@@ -162,7 +162,8 @@ def _chosen_classes(graph: TracedGraph, node: NodeProto) -> NDArray[np.intp] | N
         return columns[arguments[0]] if attributes_of(node).get("axis") in (1, -1) else None
 
     # The axes and the steps are optional. Without axes, the columns' bounds come second.
-    starts, ends, axes, steps = [*arguments, [], []][:4]
+    arguments += [[], []]
+    starts, ends, axes, steps = arguments[:4]
     for place, axis in enumerate(axes or range(len(starts))):
         if axis in (1, -1):
             return columns[starts[place] : ends[place] : steps[place] if steps else 1]
