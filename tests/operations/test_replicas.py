@@ -19,7 +19,11 @@ def test_a_rolling_restart_behind_nginx_fails_no_request(tmp_path):
     with ExitStack() as stack:
         replicas = [stack.enter_context(Server("--port", port)) for port in backs]
         url = f"http://127.0.0.1:{stack.enter_context(nginx(tmp_path, backs))}"
-        with under_load(f"{url}/v1/predict", SEVEN, clients=8) as replies:
+        # nginx keeps a copy of a small upload to send again, and streams a large one.
+        with (
+            under_load(f"{url}/v1/predict", SEVEN, clients=6) as replies,
+            under_load(f"{url}/v1/predict", SEVEN + bytes(200_000), clients=4) as large_replies,
+        ):
             for old, port in zip(replicas, backs, strict=True):
                 wait_until(lambda s=old: s.metric("demur_predictions_total") > 100)
                 old.process.terminate()
@@ -27,6 +31,7 @@ def test_a_rolling_restart_behind_nginx_fails_no_request(tmp_path):
                 new = stack.enter_context(Server("--port", port))
                 wait_until(lambda s=new: s.metric("demur_predictions_total") > 100)
     assert {reply["class"] for reply in replies} == {"7"}
+    assert {reply["class"] for reply in large_replies} == {"7"}
 
 
 ON_THIS_MACHINE_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
