@@ -4,7 +4,6 @@ import math
 
 from demur.schema import Options
 from demur.tasks.protocol import Task
-from demur.uncertainty.laplace.predictive import MAX_CLASSES_SAMPLED
 
 _BYTES_PER_ANSWER = 3000
 _BYTES_PER_VALUE = 80
@@ -15,12 +14,9 @@ _BYTES_PER_DRAW = 24
 
 def answer_bytes(task: Task, options: Options) -> int:
     """Return the most memory that one answer takes until it has been sent."""
-    sizes = _field_sizes(task, options)
-    values = sum(sizes)
-    if options.logits:
-        values += min(max(sizes), MAX_CLASSES_SAMPLED) ** 2
-    if options.coverage:  # A prediction set may hold every class.
-        values += max(sizes)
+    shapes = [field.shape for field in task.fields(options).values()]
+    # A list whose length varies, such as a prediction set, may name every output.
+    values = sum(_outputs(task) if shape == [-1] else math.prod(shape) for shape in shapes)
     return _BYTES_PER_ANSWER + _BYTES_PER_VALUE * values
 
 
@@ -29,10 +25,9 @@ def sampling_bytes(task: Task, options: Options) -> int:
     draws_per_output = (options.samples or 0) + (options.passes or 0) * task.costly_batch_size
     if draws_per_output == 0:
         return 0
-    outputs = max(_field_sizes(task, Options()))
-    return _BYTES_PER_DRAW * outputs * draws_per_output
+    return _BYTES_PER_DRAW * _outputs(task) * draws_per_output
 
 
-def _field_sizes(task: Task, options: Options) -> list[int]:
-    # A length that varies is given as -1.
-    return [abs(math.prod(field.shape)) for field in task.fields(options).values()]
+def _outputs(task: Task) -> int:
+    """Return how many classes or values the network has, which is the size of the largest field."""
+    return max(math.prod(field.shape) for field in task.fields(Options()).values())

@@ -67,7 +67,7 @@ class WorkerServer(uvicorn.Server):
         device_health: DeviceHealth,
     ) -> None:
         config = uvicorn.Config(
-            _until_sent(app),
+            until_sent(app),
             http=Connection,
             ws="none",
             lifespan="off",
@@ -154,7 +154,7 @@ class WorkerServer(uvicorn.Server):
         return Connection(self.config, self.server_state, self._pacer)
 
 
-def _until_sent(app: ASGIApp) -> ASGIApp:
+def until_sent(app: ASGIApp) -> ASGIApp:
     """Make a request's task last until its client has read nearly all of the response.
 
     What the task holds of the budget for answers then covers the bytes that wait to be sent.
