@@ -3,11 +3,19 @@ groups:
   - name: demur
     rules:
       - alert: DemurDown
-        expr: up{job="demur"} == 0
+        # Where targets are discovered, as on Kubernetes, the last one takes `up` with it.
+        expr: up{job="demur"} == 0 or absent(up{job="demur"})
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot be scraped"
+          summary: >-
+            {{ with $labels.instance }}{{ . }} cannot be scraped{{ else }}No replica exists{{ end }}
+
+      - alert: DemurWorkersDying
+        expr: sum by (instance) (increase(demur_worker_replacements_total[15m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps having to replace its workers"
 
       - alert: DemurErrors
         expr: |

@@ -14,6 +14,31 @@ tests:
           - exp_labels: {severity: critical, job: demur, instance: a}
             exp_annotations: {summary: a cannot be scraped}
 
+  - name: the last pod has gone; one of two is no outage
+    interval: 1m
+    input_series:
+      - {series: 'up{job="demur", instance="a"}', values: 1 stale}
+      - {series: 'up{job="demur", instance="b"}', values: 1 1 1 1 stale}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: DemurDown}
+      - eval_time: 6m
+        alertname: DemurDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: demur}
+            exp_annotations: {summary: No replica exists}
+
+  - name: workers that keep dying; one death is not that
+    interval: 1m
+    input_series:
+      - {series: 'demur_worker_replacements_total{instance="a"}', values: 0x5 1x14 2+1x5}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: DemurWorkersDying}
+      - eval_time: 25m
+        alertname: DemurWorkersDying
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a keeps having to replace its workers}
+
   - name: errors and refusals; bad uploads and an unready probe are neither
     interval: 1m
     input_series:
