@@ -1,6 +1,7 @@
 """A real `demur serve` process on a free port."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -15,6 +16,11 @@ from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+
+# Root reads any folder, unless it gives up these capabilities.
+_WITHOUT_OVERRIDE = ("setpriv", "--inh-caps=-all", "--bounding-set=-dac_override,-dac_read_search")
+UNPRIVILEGED = (*(_WITHOUT_OVERRIDE if os.getuid() == 0 else ()), sys.executable, "-m", "demur")
+"""The command, in a process that the permissions of files apply to."""
 
 
 class Server:
@@ -76,6 +82,14 @@ class Server:
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         )
+
+    def has_connections_to_accept(self):
+        """Whether the listening socket's backlog holds any."""
+        for line in Path("/proc/net/tcp").read_text().splitlines()[1:]:
+            _, address, _, state, queues, *_ = line.split()
+            if address.endswith(f":{self.http.base_url.port:04X}") and state == "0A":
+                return int(queues.split(":")[1], 16) > 0
+        return False
 
     def workers(self):
         pid = self.process.pid

@@ -51,3 +51,22 @@ def test_only_a_lone_claim_can_outgrow_the_capacity():
     budget.enlarge(4, 20)
     with pytest.raises(OverloadedError):
         budget.enlarge(0, 1)
+
+
+def test_each_owner_has_its_own_backlog_and_the_one_that_holds_least_goes_next():
+    async def scenario():
+        budget = Budget(10, backlog=10)
+        await budget.acquire(5, "flooded")
+        await budget.acquire(5, "flooded")
+        flood = [await started(budget.acquire(5, "flooded")) for _ in range(2)]
+        with pytest.raises(OverloadedError):
+            await budget.acquire(5, "flooded")
+        other = await started(budget.acquire(5, "other"))
+        budget.release(5, "flooded")
+        await other
+        assert budget.used_by == {"flooded": 5, "other": 5}
+        budget.release(5, "other")
+        budget.release(5, "flooded")
+        await asyncio.gather(*flood)
+
+    asyncio.run(scenario())

@@ -40,6 +40,8 @@ def test_workers_share_connections_add_up_metrics_and_are_replaced():
 
         os.kill(workers[0], signal.SIGKILL)
         wait_until(lambda: workers[0] not in server.workers())
+        wait_until(lambda: "was killed by SIGKILL" in server.log)
+        assert server.metric("demur_workers") == 1
         assert [predict_on_a_new_connection(server) for _ in range(10)] == ["7"] * 10
         wait_until(lambda: len(server.workers()) == 2)
         os.kill(workers[1], signal.SIGKILL)

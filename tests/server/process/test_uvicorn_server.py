@@ -7,7 +7,7 @@ from starlette.responses import Response
 from uvicorn.server import ServerState
 
 from demur.server.process.pacing import Pacer
-from demur.server.process.uvicorn_server import IDLE_SECONDS, Connection
+from demur.server.process.uvicorn_server import IDLE_SECONDS, Connection, until_sent
 
 
 async def app(scope, receive, send):
@@ -103,3 +103,27 @@ def test_a_reply_is_one_write(sent, writes):
     with client:
         written = asyncio.run(scenario(client, accepted))
     assert [(data[9:12], data.partition(b"\r\n\r\n")[2]) for data in written] == writes
+
+
+def test_a_request_lasts_until_its_client_has_read_the_reply():
+    async def scenario(client, accepted):
+        loop = asyncio.get_running_loop()
+        config = uvicorn.Config(until_sent(app), ws="none", log_config=None)
+        state = ServerState()
+        transport, _ = await loop.connect_accepted_socket(
+            lambda: Connection(config, state, Pacer()), accepted
+        )
+        client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        received = len(await loop.sock_recv(client, 2**16))
+        (request,) = state.tasks
+        while received < 10_000_000:
+            assert received > 9_000_000 or not request.done()
+            received += len(await loop.sock_recv(client, 2**16))
+        await request
+        transport.abort()
+        await asyncio.sleep(0.01)
+
+    client, accepted = socket.socketpair()
+    client.setblocking(False)
+    with client:
+        asyncio.run(scenario(client, accepted))
