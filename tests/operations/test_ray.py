@@ -6,7 +6,7 @@ import httpx
 import pytest
 import torch
 
-from demur.errors import DemurError
+from demur.errors import DemurError, DeviceError
 
 # Ray raises this warning as it is imported, so the imports are inside a fixture.
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
@@ -71,3 +71,15 @@ def test_a_gpu_must_be_reserved_to_be_asked_for(builder, device):
     with pytest.raises(DemurError, match="give gpus=1"):
         builder(device=device)
     assert builder(device=device, gpus="0.25")
+
+
+def test_a_replica_whose_device_keeps_failing_tells_ray(builder):
+    from demur.server.ray import Replica
+
+    replica = Replica()
+    replica.app = builder()()
+    replica.check_health()
+    for _ in range(3):
+        replica.app.device_health.record_failure(DeviceError("CUDA error: launch failure"))
+    with pytest.raises(DeviceError, match="keeps failing"):
+        replica.check_health()

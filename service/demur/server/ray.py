@@ -6,12 +6,23 @@ import torch
 from ray import serve
 from starlette.types import ASGIApp
 
-from demur.errors import DemurError
+from demur.errors import DemurError, DeviceError
 from demur.server.http.app import Application
 from demur.server.settings import read_settings
 
 # Ray's own limit of five would leave nothing to batch. demur bounds its queue itself.
 _REQUESTS_PER_REPLICA = 1024
+
+
+class Replica:
+    """What Ray wraps around the app, which it then sets as `app`."""
+
+    app: Application
+
+    def check_health(self) -> None:
+        """Raise DeviceError if the device keeps failing, so that Ray replaces this replica."""
+        if self.app.device_health.is_failing:
+            raise DeviceError("This replica's device keeps failing: see its log.")
 
 
 def application(arguments: dict[str, Any]) -> Any:
@@ -44,7 +55,7 @@ def application(arguments: dict[str, Any]) -> Any:
         return Application(settings, threads=cpus)
 
     deployment = serve.deployment(
-        serve.ingress(build)(),
+        serve.ingress(build)(Replica),
         name="demur",
         num_replicas=replicas,
         max_ongoing_requests=_REQUESTS_PER_REPLICA,
