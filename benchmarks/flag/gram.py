@@ -4,16 +4,17 @@ It reads whole feature maps, which demur's graph does not give, so the network r
 """
 
 from functools import cache
+from types import SimpleNamespace
 
 import timm
 import torch
 from pytorch_ood.detector import Gram
 from torch import Tensor, nn
 
-from benchmarks.flag.cache import CachedExtractor
 from benchmarks.flag.networks import BACKBONES, pretrained
 from demur.images.sources import Pixels
-from demur.runtime.backbone import BackboneOutput
+from demur.runtime.backbone import BackboneOutput, Layout
+from demur.runtime.features import FeatureExtractor
 
 BACKBONE = "mobilenet"
 """The only one that Gram is measured on, for its cost."""
@@ -30,6 +31,10 @@ class GramBackbone:
         self._gain, self._offset = pretrained(BACKBONE).backbone.preprocessing.affine
         channels = self._stages.feature_info.channels()
         self.tap_widths = tuple(len(_ORDERS) * count for count in channels)
+        # The cache of features reads these.
+        self.graph = f"Gram {name} {_ORDERS}".encode()
+        self.layout = Layout(self.tap_widths)
+        self.session = SimpleNamespace(provider="torch")
 
     @torch.inference_mode()
     def run(self, images: Pixels) -> BackboneOutput:
@@ -63,9 +68,6 @@ class PrecomputedGram(Gram):
 
 
 @cache
-def gram_extractor() -> CachedExtractor:
+def gram_extractor() -> FeatureExtractor:
     """Return the extractor of the statistics."""
-    backbone = GramBackbone()
-    identity = f"Gram {BACKBONES[BACKBONE]} {_ORDERS}".encode()
-    preprocessing = pretrained(BACKBONE).backbone.preprocessing
-    return CachedExtractor(preprocessing, backbone, backbone.tap_widths, identity)
+    return FeatureExtractor(pretrained(BACKBONE).backbone.preprocessing, GramBackbone())

@@ -41,7 +41,9 @@ def run(plan: Plan) -> None:
     for name, network, served, unseen in _bundles(plan):
         results.add(name, "unchanged", served.flagged(unseen))
         for title, change in CHANGES.items():
-            changed = network.extractor.extract_changed(unseen, title, change)
+            changed = network.extractor.extract_changed(
+                unseen, title, lambda _, picture, change=change: change(picture)
+            )
             results.add(name, title, served.flagged_features(changed))
     results.show()
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import demur
-from benchmarks.flag.cache import CachedExtractor, kept
+from benchmarks.flag.cache import extractor_of, kept
 from benchmarks.flag.photo_sets import photos
 from benchmarks.flag.small_sets import small_set
 from demur.datasets.example import Example
@@ -17,6 +17,7 @@ from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.backbone.splitting import SplitNetwork, headless_network, split_network
 from demur.export.sources.opening import open_model
 from demur.export.sources.source import Source
+from demur.runtime.features import FeatureExtractor
 from examples import mnist, train_digits
 
 BACKBONES = {
@@ -37,7 +38,7 @@ class Network:
     name: str
     backbone: FeatureGraph
     weights: list[Tensor] | None
-    extractor: CachedExtractor
+    extractor: FeatureExtractor
 
 
 @cache
@@ -48,7 +49,7 @@ def pretrained(name: str) -> Network:
         return headless_network(open_model(BACKBONES[name]), photos("flowers"), dict(_OPTIONS))
 
     backbone = kept(name, take_apart)
-    return Network(name, backbone, None, CachedExtractor.of(backbone))
+    return Network(name, backbone, None, extractor_of(backbone))
 
 
 @cache
@@ -61,7 +62,7 @@ def from_scratch(name: str) -> Network:
 
     network = kept(name, take_apart)
     weights = [torch.from_numpy(matrix) for matrix in network.weights]
-    return Network(name, network.backbone, weights, CachedExtractor.of(network.backbone))
+    return Network(name, network.backbone, weights, extractor_of(network.backbone))
 
 
 @cache
@@ -70,7 +71,7 @@ def shipped() -> Network:
     bundle = demur.read_bundle()
     backbone = FeatureGraph.of(bundle)
     weights = list(bundle.state.posterior.weights)
-    return Network("digits", backbone, weights, CachedExtractor.of(backbone))
+    return Network("digits", backbone, weights, extractor_of(backbone))
 
 
 def _train(examples: list[Example]) -> nn.Module:

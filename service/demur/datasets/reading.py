@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +35,8 @@ class ImageBatch:
 class ImageReader:
     """One pass over a set, through the decoder that serving uses.
 
+    Iterate over it to read the whole set. To read it in parts, enter it and call `read`.
+
     Args:
         examples: The set.
         preprocessing: The network's input.
@@ -59,25 +63,46 @@ class ImageReader:
         Raises:
             DataError: No image could be used.
         """
-        remaining = iter(self._examples)
+        with self:
+            yield from self.read(self._examples)
+
+    def __enter__(self) -> Self:
         quiet = not log.isEnabledFor(logging.INFO)
         total = len(self._examples)
-        with tqdm(desc=self._title, total=total, unit=" images", disable=quiet) as progress:
-            for outcomes in decoded_batches(self._examples, self._decode, self._batch_size):
-                examples = []
-                images = []
-                for outcome in outcomes:
-                    example = next(remaining)
-                    if isinstance(outcome.result, DemurError):
-                        self._faults.append(f"{example.name}: {outcome.result}")
-                    else:
-                        examples.append(example)
-                        images.append(outcome.result)
-                if examples:
-                    digests = np.array([digest(image.data) for image in images], np.uint32)
-                    yield ImageBatch(examples, digests, np.array(images))
-                progress.update(len(outcomes))
-        self._report_faults()
+        self._progress = tqdm(desc=self._title, total=total, unit=" images", disable=quiet)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._progress.close()
+        if error is None:
+            self._report_faults()
+
+    def read(self, part: Sequence[Example]) -> Iterator[ImageBatch]:
+        """Yield the readable images of a part of the set, in order."""
+        remaining = iter(part)
+        for outcomes in decoded_batches(part, self._decode, self._batch_size):
+            examples = []
+            images = []
+            for outcome in outcomes:
+                example = next(remaining)
+                if isinstance(outcome.result, DemurError):
+                    self._faults.append(f"{example.name}: {outcome.result}")
+                else:
+                    examples.append(example)
+                    images.append(outcome.result)
+            if examples:
+                digests = np.array([digest(image.data) for image in images], np.uint32)
+                yield ImageBatch(examples, digests, np.array(images))
+            self._progress.update(len(outcomes))
+
+    def skip(self, count: int) -> None:
+        """Count as done some images that need not be read."""
+        self._progress.update(count)
 
     def note_not_finite(self, batch: ImageBatch, finite: NDArray[np.bool_]) -> None:
         """Count as unusable the images of a batch for which the network gave no number."""

@@ -74,6 +74,14 @@ class Layout:
         ]
         return BackboneOutput(tensor(THUMBNAIL), tensor(TAPS), self.tap_widths, inner)
 
+    def by_name(self, output: "BackboneOutput") -> dict[str, Tensor]:
+        """Return the named outputs that `read` would make this of."""
+        tensors = {THUMBNAIL: output.thumbnail, TAPS: output.taps}
+        for names, layer in zip(self.inner_layers, output.inner, strict=True):
+            tensors[names.inputs] = layer.inputs
+            tensors[names.slopes] = layer.slopes
+        return tensors
+
 
 @dataclass(frozen=True)
 class BackboneOutput:

@@ -1,23 +1,30 @@
 """Run a backbone over a set of images."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
 from demur.datasets.example import Example
 from demur.datasets.ledger import Digests, Identities
-from demur.datasets.reading import ImageReader
+from demur.datasets.reading import ImageBatch, ImageReader
 from demur.images.augmentation import augment
 from demur.images.preprocessing import Preprocessing
-from demur.images.sources import Pixels, frames_of
+from demur.images.sources import Pixels
 from demur.runtime.backbone import Backbone, BackboneOutput
 from demur.runtime.devices import CPU
+from demur.runtime.feature_cache import Content, FeatureCache, read_content
 
 _CHUNK_IMAGES = 512
+_UNCHANGED = ""
+
+Change = Callable[[Example, Image.Image], Image.Image]
+"""Makes another picture of one of an example's frames."""
+Decode = Callable[[Example, Content], Pixels]
 
 
 @dataclass(frozen=True)
@@ -76,15 +83,24 @@ class FeatureSet:
 
 
 class FeatureExtractor:
-    """The serving decoder and a backbone. Images that cannot be used are named and passed over."""
+    """The serving decoder and a backbone. Images that cannot be used are named and passed over.
+
+    What it computes is kept in the user's cache, unless the images are so small that running the
+    network is quicker than looking them up.
+    """
 
     def __init__(self, preprocessing: Preprocessing, backbone: Backbone) -> None:
         self.preprocessing = preprocessing
         self._backbone = backbone
+        self._cache = None if preprocessing.tiny else FeatureCache(preprocessing, backbone)
 
     def stream(self, examples: Sequence[Example], title: str) -> Iterator[FeatureSet]:
         """Yield the features of a set in chunks, under a progress bar with this title."""
-        return self._chunks(ImageReader(examples, self.preprocessing, title))
+
+        def decode(_: Example, content: Content) -> Pixels:
+            return self.preprocessing.pixels(content)
+
+        return self._chunks(examples, title, decode, _UNCHANGED)
 
     def extract(self, examples: Sequence[Example], title: str) -> FeatureSet:
         """Return the features of a whole set."""
@@ -92,39 +108,80 @@ class FeatureExtractor:
 
     def extract_pixels(self, images: Sequence[Pixels], title: str) -> FeatureSet:
         """Return the features of images that are already as the network takes them."""
-        pixels = {Example(f"{title} {row}", image): image for row, image in enumerate(images)}
-        reader = ImageReader(list(pixels), self.preprocessing, title, pixels.__getitem__)
-        return FeatureSet.joined(self._chunks(reader))
+        examples = [Example(f"{title} {row}", image) for row, image in enumerate(images)]
+
+        def decode(_: Example, content: Content) -> Pixels:
+            (pixels,) = content
+            return np.asarray(pixels)
+
+        return FeatureSet.joined(self._chunks(examples, title, decode, "not preprocessed"))
+
+    def extract_changed(
+        self, examples: Sequence[Example], title: str, change: Change
+    ) -> FeatureSet:
+        """Return the features of changed copies. The title stands for the change in the cache."""
+
+        def decode(example: Example, content: Content) -> Pixels:
+            pictures = map(self.preprocessing.picture, content)
+            copies = [change(example, picture) for picture in pictures]
+            return self.preprocessing.pixels(tuple(copies))
+
+        return FeatureSet.joined(self._chunks(examples, title, decode, title))
 
     def extract_augmented(self, originals: FeatureSet, title: str) -> FeatureSet:
         """Return the features of a harmlessly altered copy of each image.
 
         The same image always gets the same copy.
         """
-        preprocessing = self.preprocessing
         seeds = dict(zip(originals.examples, originals.digests.tolist(), strict=True))
-        side = min(preprocessing.height, preprocessing.width)
+        side = min(self.preprocessing.height, self.preprocessing.width)
 
-        def decode(example: Example) -> Pixels:
-            pictures = map(preprocessing.picture, frames_of(example.source))
-            copies = [augment(picture, side, Random(seeds[example])) for picture in pictures]
-            return preprocessing.pixels(tuple(copies))
+        def alter(example: Example, picture: Image.Image) -> Image.Image:
+            return augment(picture, side, Random(seeds[example]))
 
-        reader = ImageReader(originals.examples, preprocessing, title, decode)
-        return FeatureSet.joined(self._chunks(reader))
+        return self.extract_changed(originals.examples, title, alter)
 
-    def _chunks(self, reader: ImageReader) -> Iterator[FeatureSet]:
-        pending: list[FeatureSet] = []
-        for batch in reader:
-            output = self._backbone.run(batch.pixels).to(CPU)
-            features = FeatureSet(batch.examples, batch.digests, output)
-            finite = np.isfinite(output.taps.numpy()).all(1)
-            if not finite.all():
-                reader.note_not_finite(batch, finite)
-                features = features.rows(finite)
-            pending.append(features)
-            if sum(map(len, pending)) >= _CHUNK_IMAGES:
-                yield FeatureSet.joined(pending)
-                pending = []
-        if pending:
-            yield FeatureSet.joined(pending)
+    def _chunks(
+        self, examples: Sequence[Example], title: str, decode: Decode, change: str
+    ) -> Iterator[FeatureSet]:
+        cache = self._cache
+        keys: dict[Example, bytes] = {}
+
+        def read(example: Example) -> Pixels:
+            content = read_content(example)
+            if cache is not None:
+                # From the very bytes that are decoded, since a file may change at any time.
+                keys[example] = cache.key(content, change)
+            return decode(example, content)
+
+        with ImageReader(examples, self.preprocessing, title, read) as reader:
+            for start in range(0, len(examples), _CHUNK_IMAGES):
+                chunk = examples[start : start + _CHUNK_IMAGES]
+                parts = self._recall(chunk, change)
+                known = {example for part in parts for example in part.examples}
+                reader.skip(len(known))
+                missing = [example for example in chunk if example not in known]
+                computed = [self._run(batch, reader) for batch in reader.read(missing)]
+                self._keep(computed, keys)
+                if parts or computed:
+                    yield FeatureSet.joined(parts + computed).select(chunk)
+
+    def _run(self, batch: ImageBatch, reader: ImageReader) -> FeatureSet:
+        output = self._backbone.run(batch.pixels).to(CPU)
+        features = FeatureSet(batch.examples, batch.digests, output)
+        finite = np.isfinite(output.taps.numpy()).all(1)
+        if finite.all():
+            return features
+        reader.note_not_finite(batch, finite)
+        return features.rows(finite)
+
+    def _recall(self, examples: Sequence[Example], change: str) -> list[FeatureSet]:
+        recalled = self._cache.recall(examples, change) if self._cache else None
+        return [] if recalled is None else [FeatureSet(*recalled)]
+
+    def _keep(self, parts: list[FeatureSet], keys: dict[Example, bytes]) -> None:
+        if self._cache is None or not parts:
+            return
+        new = FeatureSet.joined(parts)
+        own_keys = [keys.pop(example) for example in new.examples]
+        self._cache.keep(own_keys, new.digests, new.output)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import onnx
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from demur.errors import ModelError
+from demur.export.sources.conversion_cache import converted_once
 from demur.export.sources.source import check_size
 from demur.system.spelling import option
 
@@ -64,7 +66,8 @@ def convert_module(
         except Exception as error:  # The user's code may raise anything.
             errors.append(error)
             continue
-        return _export_module(candidate, example), candidate
+        convert = partial(_export_module, candidate, example)
+        return converted_once(candidate, example, convert), candidate
     raise ModelError(
         f"The network does not run on images shaped {shapes[0]} ({errors[0]}). "
         f"Give the size that it was trained at with {option('size')}. If it takes more than an "
