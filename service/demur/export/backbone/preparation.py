@@ -18,6 +18,7 @@ from demur.export.backbone.preprocessing import (
     trial_pictures,
 )
 from demur.export.sources.source import Source
+from demur.graph.attention import without_idle_masks
 from demur.graph.editing import probe
 from demur.graph.inputs import (
     network_input,
@@ -73,6 +74,7 @@ def prepare_network(
     if quantises_dynamically(model) and network_input(model).batch is None:
         model = with_batches_of_one(model)
     if module is not None:
+        model = without_idle_masks(model, batch)
         _check_conversion(module, model, network_input(original).name, batch)
 
     # What the author stated may not hold for the user's own weights.
