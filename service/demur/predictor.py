@@ -15,6 +15,7 @@ from demur.images.sources import Frames, ImageLike, Pixels, check_several
 from demur.images.streaming import decoded_batches
 from demur.runtime.engine import choose_engine
 from demur.runtime.gpu_failures import raise_if_gpu_failed
+from demur.runtime.threads import one_torch_thread
 from demur.schema import (
     Answer,
     Fused,
@@ -121,7 +122,8 @@ class Predictor:
                 for result, seconds in batch
                 if not isinstance(result, DemurError)
             ]
-            answers = iter(self._predict_in_stages(readable, parsed))
+            with one_torch_thread():
+                answers = iter(self._predict_in_stages(readable, parsed))
             for result, _ in batch:
                 yield result if isinstance(result, DemurError) else next(answers)
 
@@ -241,7 +243,8 @@ def fuse(
 
     started = perf_counter()
     pixels = [list(map(predictor.manifest.input.pixels, views)) for predictor in predictors]
-    result = fuse_decoded(predictors, pixels, Arrival(perf_counter() - started), parsed)
+    with one_torch_thread():
+        result = fuse_decoded(predictors, pixels, Arrival(perf_counter() - started), parsed)
     if isinstance(result, DemurError):
         raise result
     return result

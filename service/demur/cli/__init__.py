@@ -31,6 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = {name: value for name, value in arguments.items() if value is not None}
     log_format = options.get("log_format", "text")
 
+    # By default torch's idle threads spin, and two commands at once all but stop each other.
+    # This is read when torch is loaded.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
     log_to_stderr(log_format)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A label may not fit the terminal's encoding.

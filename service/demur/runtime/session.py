@@ -135,8 +135,8 @@ def _options(threads: int | None) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = _LOG_FATAL_ONLY
-    # Idle threads that spin would take the cores that decode images.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Idle threads that spin would take the cores that decode images, or that other programs need.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # A graph can name files to take its weights from. Under this "folder" there are none.
     options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, os.devnull)
     # Without VNNI, x86's quick int8 products overflow. With it, this would halve the speed.
