@@ -1,6 +1,7 @@
 """Make a graph compute in 8-bit integers."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +14,17 @@ from numpy.typing import NDArray
 from onnxruntime.quantization import QuantType, quantize_static
 
 from demur.errors import ModelError
-from demur.graph.editing import replace_all
+from demur.graph.editing import replace_all, sort_nodes
 from demur.graph.inputs import PIXELS, network_input, resized_batch
+from demur.graph.rounding import (
+    Layer,
+    channel_scales,
+    is_added,
+    measure_layers,
+    product_error,
+    rescale_products,
+    round_convolution,
+)
 from demur.graph.versions import OLDEST_FOR_INT8, with_opset_at_least
 from demur.runtime.session import Session
 from demur.system.spelling import option
@@ -28,6 +38,9 @@ _WEIGHTED_LAYERS_ONLY: dict[str, Any] = {
         "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
     },
 }
+_MEASURED_IMAGES = 32
+_MAX_PRODUCT_ERROR = 0.03
+"""A transformer's product that 8 bits would move by more stays in float32."""
 
 
 class _CalibrationReader:
@@ -90,19 +103,43 @@ def _prepare_for_quantiser(model: onnx.ModelProto) -> None:
 
 
 def _write_quantised(model: onnx.ModelProto, images: NDArray[np.uint8], path: Path) -> None:
-    reader = _CalibrationReader(images, batch_size=network_input(model).batch or 1)
-    own_nodes = [node.name for node in model.graph.node if node.name.startswith("demur/")]
-    is_transformer = any(node.op_type in _TRANSFORMER_OPERATORS for node in model.graph.node)
-    restrictions = _WEIGHTED_LAYERS_ONLY if is_transformer else {}
+    measured = images[:_MEASURED_IMAGES]
+    for layer in measure_layers(model, "Conv", measured):
+        round_convolution(model, layer)
+    sensitive = []
+    restrictions = {}
+    if any(node.op_type in _TRANSFORMER_OPERATORS for node in model.graph.node):
+        sensitive = _balance_products(model, measured)
+        restrictions = _WEIGHTED_LAYERS_ONLY
+
+    added = [node.name for node in model.graph.node if is_added(node)]
     quantize_static(
         model,
         path,
-        reader,
+        _CalibrationReader(images, batch_size=network_input(model).batch or 1),
         per_channel=True,
         activation_type=QuantType.QUInt8,
-        nodes_to_exclude=own_nodes,
+        nodes_to_exclude=added + sensitive,
         **restrictions,
     )
+
+
+def _balance_products(model: onnx.ModelProto, images: NDArray[np.uint8]) -> list[str]:
+    """Even out the channels that each product reads, and name the products that it cannot help."""
+    readers: dict[str, list[Layer]] = defaultdict(list)
+    for layer in measure_layers(model, "MatMul", images):
+        if len(layer.weights.dims) == 2:
+            readers[layer.node.input[0]].append(layer)
+
+    sensitive = []
+    for layers in readers.values():
+        scales = channel_scales(layers)
+        if max(product_error(layer, scales) for layer in layers) > _MAX_PRODUCT_ERROR:
+            sensitive += [layer.node.name for layer in layers]
+        else:
+            rescale_products(model, layers, scales)
+    sort_nodes(model)
+    return sensitive
 
 
 def _has_int8_weights(model: onnx.ModelProto) -> bool:
