@@ -60,6 +60,16 @@ def test_small_photos_other_formats_and_large_inputs_are_decoded_in_full(waves):
     assert large.picture(encoded(waves, "JPEG")).size == waves.size
 
 
+def test_a_bundle_may_reduce_smaller_photos_and_keep_less_detail(waves):
+    file = encoded(waves.resize((1280, 720)), "JPEG", quality=95)
+    full = Preprocessing(224, 224)
+    reading = replace(full, reduced_decoding=True, unreduced_pixels=0, oversampling=1.4)
+    assert reading.picture(file).size == (640, 360)
+    assert np.abs(reading.pixels(file) - full.pixels(file).astype(int)).mean() < 0.7
+    small = encoded(waves.resize((500, 375)), "JPEG")
+    assert np.array_equal(reading.pixels(small), full.pixels(small))
+
+
 @pytest.mark.parametrize("progressive", [False, True])
 def test_a_reduced_jpeg_is_charged_for_what_its_decoder_holds(progressive):
     file = encoded(Image.new("RGB", (4000, 3000), "teal"), "JPEG", progressive=progressive)

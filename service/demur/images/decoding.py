@@ -76,15 +76,15 @@ class EncodedImage:
             memory += jpeg.irreducible_memory(self._header, self._data, self.pixels)
         return memory
 
-    def reduce(self, shorter_side: int) -> Extent | None:
-        """Have a large JPEG decoded with no more detail than resizing to `shorter_side` needs.
+    def reduce(self, least_side: int) -> Extent | None:
+        """Have a JPEG decoded at the smallest size that leaves both sides `least_side` long.
 
         Returns:
             Where the picture will lie among the decoded pixels, or None if nothing changes.
         """
         if self._format != "JPEG":
             return None
-        return reduce_jpeg(self._header, shorter_side)
+        return reduce_jpeg(self._header, least_side)
 
     @refusing_truncated_images()
     def decoded(self) -> Image.Image:

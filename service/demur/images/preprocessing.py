@@ -1,5 +1,6 @@
 """Turn a picture into the bytes that a bundle's graph reads. The graph normalises them."""
 
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -58,6 +59,10 @@ class Preprocessing:
     """How many images the network takes at once, one after another along the channels."""
     reduced_decoding: bool = False
     """Whether a large JPEG is decoded at a half, a quarter or an eighth of its size."""
+    unreduced_pixels: int = 2_100_000
+    """A JPEG of no more pixels than this is decoded in full."""
+    oversampling: float = 3.0
+    """How many decoded pixels there are at least, along a side, for one that the network gets."""
     resize_box: tuple[int, int] | None = None
     """In place of `resize`, a height and a width that the picture covers with `crop`, fills with
     `stretch`, or lies within with `pad`, before its centre is cut out or padded."""
@@ -76,6 +81,8 @@ class Preprocessing:
     def _check_sizes(self) -> None:
         if min(self.height, self.width) <= 0:
             raise DemurError(f"{option('size')} must be positive.")
+        if not self.oversampling >= 1:
+            raise DemurError("oversampling must be at least 1.")
         if self.resize is not None:
             too_small = self.resize < max(self.height, self.width)
             if too_small or self.fit == "pad":
@@ -194,9 +201,9 @@ class Preprocessing:
         return image.memory
 
     def _reduce(self, image: EncodedImage) -> Extent | None:
-        if not self.reduced_decoding:
+        if not self.reduced_decoding or image.pixels <= self.unreduced_pixels:
             return None
-        return image.reduce(self._geometry.shorter_side)
+        return image.reduce(math.ceil(self.oversampling * self._geometry.shorter_side))
 
     def _decode(self, source: ImageLike) -> tuple[Image.Image, Extent | None]:
         """Return the picture, and its extent if it was decoded at a reduced size."""

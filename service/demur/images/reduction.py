@@ -7,11 +7,6 @@ from PIL.Image import Transpose
 
 from demur.images.appearance import orientation
 
-_MAX_UNREDUCED_PIXELS = 2_100_000
-"""Smaller photos decode quickly enough as they are."""
-_OVERSAMPLING = 3
-"""How many decoded pixels there are at least, along each side, for one that the network gets."""
-
 _SWAPS_SIDES = (
     Transpose.TRANSPOSE,
     Transpose.TRANSVERSE,
@@ -57,22 +52,21 @@ class Extent(NamedTuple):
         )
 
 
-def reduce_jpeg(jpeg: ImageFile.ImageFile, shorter_side: int) -> Extent | None:
-    """Set a large JPEG to be decoded with no more detail than resizing to `shorter_side` needs.
+def reduce_jpeg(jpeg: ImageFile.ImageFile, least_side: int) -> Extent | None:
+    """Set a JPEG to be decoded at the smallest size that leaves both sides `least_side` long.
 
     Returns:
         Where the picture will lie among the decoded pixels, or None if nothing changes.
     """
     full_width, full_height = jpeg.size
-    if full_width * full_height <= _MAX_UNREDUCED_PIXELS:
-        return None
-    least_side = _OVERSAMPLING * shorter_side
     draft = jpeg.draft(None, (least_side, least_side))
     if draft is None:
         return None
 
     _, (_, _, right, bottom) = draft
     factor = round(full_width / right)
+    if factor == 1:
+        return None
     # The decoder rounds sizes up, so its last column and row may lie partly off the picture.
     column_overhang = jpeg.width - right
     row_overhang = jpeg.height - bottom
