@@ -45,12 +45,12 @@ class Export:
         self.folder = folder
         self.options = {"model": self.network(), "data": SEEN, "calibration": UNSEEN}
 
-    def network(self, side=8, order=(0, 1, 2)):
+    def network(self, channels=3, order=(0, 1, 2)):
         body = "p = GlobalAveragePool(x) f = Flatten(p) h = MatMul(f, v) y = MatMul(h, w)"
         identity = np.eye(3, dtype=np.float32)
-        text = f"(float[N, 3, {side}, {side}] x) => (float[N, 3] y) {{ {body} }}"
-        path = self.folder / f"{side}-{order[0]}.onnx"
-        onnx.save(graph(text, v=identity, w=20 * identity[:, order]), path)
+        text = f"(float[N, {channels}, 8, 8] x) => (float[N, 3] y) {{ {body} }}"
+        path = self.folder / f"{channels}-{order[0]}.onnx"
+        onnx.save(graph(text, v=identity[:channels], w=20 * identity[:, order]), path)
         return path
 
     def run(self, **changes):
@@ -100,8 +100,8 @@ def test_a_new_heads_set_is_mended_step_by_step(export):
 
 
 def test_a_cascade_gets_two_networks_that_agree(export):
-    export.refused("choose two networks that take the same", then=export.network(side=4))
     unlabelled = {"data": changed(SEEN, label=None), "calibration": changed(UNSEEN, label=None)}
+    export.refused("both take colour, or both grey", then=export.network(channels=1), **unlabelled)
     export.refused("in the same order", then=export.network(order=(2, 0, 1)), **unlabelled)
     assert export.run(then=export.network()).predict(SEEN[0].source)["stage"] in (1, 2)
 

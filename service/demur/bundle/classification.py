@@ -88,6 +88,9 @@ class Quantisation(Record):
 
     images: int
     changed: float = Field(description="The share of images whose best guess differs.")
+    changed_flags: float | None = Field(
+        default=None, description="The share whose `outlier` differs. 0.1.0 did not measure it."
+    )
     accuracy_loss: float | None = Field(description="Null unless every image had a label.")
 
 

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from demur.bundle.classification import ClassifierManifest, ClassifierState
+from demur.bundle.classification import (
+    ClassifierManifest,
+    ClassifierState,
+    FirstStage,
+    FirstStageState,
+)
 from demur.bundle.manifest import Manifest
 from demur.bundle.regression import RegressionManifest, RegressionState
 from demur.bundle.serialisation import Arrays
@@ -52,3 +57,21 @@ STATE_READERS: dict[str, Callable[[Any, Arrays], State]] = {
     "classification": ClassifierState.read,
     "regression": RegressionState.read,
 }
+
+
+class StoredFirstStage(NamedTuple):
+    """The parts of a cascade's small network."""
+
+    graph: bytes
+    settings: FirstStage
+    state: FirstStageState
+
+
+def first_stage_of(bundle: ClassifierBundle) -> StoredFirstStage | None:
+    """Return a bundle's small network, if it is a cascade."""
+    graph = bundle.first_stage_graph
+    settings = bundle.manifest.first_stage
+    state = bundle.state.first_stage
+    if graph is None or settings is None or state is None:
+        return None
+    return StoredFirstStage(graph, settings, state)

@@ -143,7 +143,7 @@ class ExportConfig(SharedOptions, PreprocessingOptions):
         covariance: The form of the last layer's covariance.
         expect_accuracy: Stop if a smaller share of the unseen images is right.
         precision: int8 is faster on CPUs.
-        max_accuracy_loss: What int8 may cost.
+        max_accuracy_loss: What int8 may cost, in right answers or in flags.
         adf: Also offer `method=adf` and `method=dropout`.
         dropout: Offer `method=dropout` alone.
         dropout_rate: A rate to use in place of a fitted one.
@@ -204,11 +204,13 @@ class ExportConfig(SharedOptions, PreprocessingOptions):
             return
         if self.model is None and (self.then is not None or self.weights is not None):
             raise DemurError(f"{option('then')} and {option('weights')} need a model before them.")
-        if self.asks_for_dropout or self.precision == "int8":
+        if self.asks_for_dropout:
             raise DemurError(
-                f"{option('adf')}, {option('dropout')} and {option('precision', 'int8')} are for "
-                f"one network: name a model, and leave out {option('then')}."
+                f"{option('adf')} and {option('dropout')} are for one network: name a model, and "
+                f"leave out {option('then')}."
             )
+        if self.model is None and self.precision == "int8":
+            raise DemurError(f"{option('precision', 'int8')} needs a model: name one.")
 
     def _check_dropout(self) -> None:
         if self.dropout_rate is not None and not 0 <= self.dropout_rate < 1:

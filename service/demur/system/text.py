@@ -1,6 +1,7 @@
 """Read users' text files, and make users' text safe to write out."""
 
 from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
 from pathlib import Path
 
 from demur.errors import DataError
@@ -64,3 +65,9 @@ def table(rows: Sequence[Sequence[str]]) -> str:
         cells = [first.ljust(first_width), *map(str.rjust, others, widths)]
         lines.append(printable("  ".join(cells).rstrip()))
     return "\n".join(lines)
+
+
+def percent_at_least(share: float) -> str:
+    """Write a share as a percentage of two figures, rounded up so that it can be asked for."""
+    rounded = Context(prec=2, rounding=ROUND_CEILING).create_decimal(f"{100 * share:.9f}")
+    return f"{rounded.normalize():f}%"

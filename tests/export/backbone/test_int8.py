@@ -1,14 +1,19 @@
 import logging
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import pytest
 
 import demur
+from demur.bundle.manifest import Caught
 from demur.errors import DemurError, ModelError
+from demur.evaluation.scoring import Scorer
+from demur.export.backbone import int8 as int8_module
 from demur.predictor import Predictor
 from demur.runtime.backbone import Backbone
+from demur.runtime.features import FeatureExtractor
 from demur.uncertainty.laplace.covariance import BlockCovariance, with_bias
 from tests import networks
 
@@ -16,6 +21,13 @@ from tests import networks
 def export(model, mnist, folder, **options):
     options = {"calibration": mnist[1000:2000], "precision": "int8"} | options
     return demur.export_bundle(model, mnist[:1000], folder, **options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def steady_clock():
+    """Tests time nothing, so a graph's size stands for its cost."""
+    with patch.object(int8_module, "milliseconds_an_image", lambda graph, _: len(graph.graph)):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +130,37 @@ def test_a_fall_in_accuracy_is_refused(fragile, mnist, tmp_path, way):
     with pytest.raises(ModelError, match=r"int8 loses .* limit is 2.00%"):
         export(fragile, mnist, tmp_path / "bundle", **options[way])
     assert not (tmp_path / "bundle").exists()
+
+
+def test_int8_is_refused_where_it_is_no_faster(mlp_onnx, mnist, tmp_path, monkeypatch):
+    monkeypatch.setattr(int8_module, "milliseconds_an_image", lambda graph, _: 2.5)
+    with pytest.raises(ModelError, match=r"int8 gains nothing .* 2\.5 ms an image"):
+        export(mlp_onnx, mnist, tmp_path / "bundle")
+
+
+def test_it_is_judged_by_its_flags_too(int8, mnist):
+    assert 0 < int8.manifest.quantisation.changed_flags < 0.03
+    method = Predictor(int8).task.calibrated
+    features = FeatureExtractor(int8.manifest.input, method.backbone).extract(mnist[2000:], "")
+    answers = Scorer.of(method, int8.manifest).score(features)
+    flag = int8.manifest.flag.model_copy(update={"generated": Caught(images=120, share=1)})
+    exact = int8_module.Outcome(answers, flag)
+    assert int8_module.measure_loss(exact, exact, None).changed_flags == 0
+
+    less_sure = replace(answers.served, confidence=answers.confidence - 0.05)
+    with pytest.raises(ModelError, match=r"int8 flags .* more of 1,000 unseen images"):
+        int8_module.measure_loss(
+            exact._replace(answers=replace(answers, served=less_sure)), exact, None
+        )
+    blind = flag.model_copy(update={"generated": Caught(images=120, share=0.85)})
+    with pytest.raises(ModelError, match=r"int8 misses 15\.00% more of 120 generated"):
+        int8_module.measure_loss(exact._replace(flag=blind), exact, None)
+
+
+def test_a_cascades_large_network_can_be_in_int8(int8, mlp_onnx, mnist, tmp_path):
+    bundle = export(mlp_onnx, mnist, tmp_path / "bundle", then=mlp_onnx)
+    assert bundle.graph == int8.graph
+    assert len(bundle.first_stage_graph) > 2 * len(bundle.graph)
 
 
 def test_the_limit_can_be_raised_and_the_callers_logging_is_left_alone(

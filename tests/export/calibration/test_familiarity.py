@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import demur
-from demur.bundle.manifest import Caught
+from demur.bundle.manifest import Caught, Guarantees
 from demur.datasets.ledger import Role
 from demur.errors import DataError
-from demur.export.calibration.familiarity import false_alarm_rate
+from demur.export.calibration.familiarity import false_alarm_rate, warn_of_few_images
 from demur.export.fitting.sets import Supply
 from demur.tasks.description import self_test
 from tests.flags import dead_frames, labelled, unfamiliar
@@ -128,7 +129,10 @@ def test_a_weak_flag_is_called_weak_with_advice(mlp_bundle, generated, foreign, 
     [(30, 1 / 31), (99, 3 / 100), (150, 4 / 151), (398, 4 / 399), (399, 0.01), (400, 0.01)],
 )
 def test_the_default_rate_rises_with_too_few_images_and_says_so(images, rate, caplog):
-    assert false_alarm_rate(None, images, Supply(images, 0, frozenset())) == rate
+    supply = Supply(images, 0, frozenset())
+    assert false_alarm_rate(None, images, supply) == rate
+    flag = SimpleNamespace(figures=SimpleNamespace(images=images), false_alarm_rate=rate)
+    warn_of_few_images(flag, Guarantees(), supply)
     warning = f"It would take about 399 in place of {images}. Until then it is {rate:.1%}."
     assert (warning in caplog.text) == (rate > 0.01)
 

@@ -12,7 +12,7 @@ import torch
 
 import demur
 from demur.errors import DemurError
-from demur.export.recipes.classification import exporting
+from demur.export.recipes.classification import networks as default_networks
 from demur.schema import Options
 from demur.server.inference.resources import Resources
 from demur.server.inference.served_model import ServedModel
@@ -121,6 +121,29 @@ def test_a_quick_answer_does_not_wait_for_the_large_network(cascade, mnist, monk
     asyncio.run(scenario())
 
 
+def test_a_small_network_of_another_size_resizes_the_shared_pixels(mlp, mlp_onnx, mnist, tmp_path):
+    """The large network is the same one, behind a layer that halves a picture twice its size."""
+    large = networks.mlp_graph(mlp)
+    source = large.graph.input[0]
+    halving = onnx.helper.make_node(
+        "AveragePool", ["doubled"], [source.name], kernel_shape=[2, 2], strides=[2, 2]
+    )
+    large.graph.node.insert(0, halving)
+    source.CopyFrom(onnx.helper.make_tensor_value_info("doubled", 1, ["N", 1, 56, 56]))
+    onnx.save(large, tmp_path / "large.onnx")
+    out = tmp_path / "bundle"
+    bundle = demur.export_bundle(
+        mlp_onnx, mnist[1000:1400], out, then=tmp_path / "large.onnx", unseen=True
+    )
+    assert bundle.manifest.input.shape == (56, 56, 1)
+
+    found = answers(out, mnist[2000:2300])
+    quick = column(found, "stage") == 1
+    right = column(found, "class") == [example.label for example in mnist[2000:2300]]
+    assert quick.mean() > 0.3
+    assert right[quick].mean() > 0.96
+
+
 def test_networks_with_different_class_orders_are_refused(mlp, mlp_onnx, mnist, tmp_path):
     reordered = copy.deepcopy(mlp)
     with torch.no_grad():
@@ -148,12 +171,13 @@ def test_without_a_model_demur_keeps_only_what_is_worth_its_time(
         untrained = networks.mlp()
         untrained[1].weight.data[3:] = 0
         onnx.save(networks.mlp_graph(untrained), first)
-    monkeypatch.setattr(exporting, "_SMALL_BACKBONE", first)
-    monkeypatch.setattr(exporting, "_LARGE_BACKBONE", mlp_onnx)
+    monkeypatch.setattr(default_networks, "_SMALL_BACKBONE", first)
+    monkeypatch.setattr(default_networks, "_LARGE_BACKBONE", mlp_onnx)
     caplog.set_level("INFO", "demur")
     bundle = demur.export_bundle(None, mnist[1000:1400], tmp_path / "bundle")
     assert bundle.manifest.calibration.accuracy > 0.8
     assert "ms an image" in caplog.text
+    assert caplog.text.count("A sound false-alarm rate") <= 1
     stage = bundle.manifest.first_stage
     assert stage is None or (first_is_useless and stage.passed_on > 0.5)
 

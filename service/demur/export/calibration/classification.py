@@ -22,7 +22,7 @@ from demur.datasets.labels import UNLABELLED
 from demur.datasets.ledger import DataLedger, Role, one_per_group
 from demur.evaluation.metrics import share
 from demur.evaluation.scoring import Scored, Scorer
-from demur.export.calibration.familiarity import CalibratedFlag
+from demur.export.calibration.familiarity import CalibratedFlag, warn_of_few_images
 from demur.export.calibration.guarantees import confidence_threshold
 from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage
 from demur.export.fitting.classifier import TunedClassifier
@@ -56,6 +56,7 @@ def calibrate_classifier(
     Raises:
         DataError: The images cannot show a rate that was asked for.
     """
+    warn_of_few_images(flag, guarantees, supply)
     fitted = tuned.fitted
     scored = score_trials(tuned.trials, tuned, flag, device)
     ledger = fitted.ledger.forget(Role.CALIBRATION).record(Role.CALIBRATION, scored)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from demur.bundle.contents import AnyBundle
-from demur.bundle.manifest import DEFAULT_FALSE_ALARM_RATE, Caught, Flag, Strays
+from demur.bundle.manifest import DEFAULT_FALSE_ALARM_RATE, Caught, Flag, Guarantees, Strays
 from demur.bundle.state import kind_of
 from demur.datasets.example import Example
 from demur.datasets.ledger import Identities, one_per_group
@@ -19,6 +19,7 @@ from demur.export.fitting.familiarity import FittedFlag, OODScores, refit_flag, 
 from demur.export.fitting.sets import Supply
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.runtime.screening import log_strays
+from demur.system.text import percent_at_least
 from demur.uncertainty.decision import Floats, Scores, Thresholds, decide
 from demur.uncertainty.ood.detector import OODDetector
 from demur.uncertainty.ood.strays import far_out
@@ -27,6 +28,7 @@ _MAX_DEFAULT_RATE = 0.03
 _SUSPICIOUSLY_UNFAMILIAR = 0.2
 _SOUND_RANK = 4
 """A threshold that fewer images lie beyond is set by the luck of the one or two oddest."""
+_SOUND_IMAGES = round(_SOUND_RANK / DEFAULT_FALSE_ALARM_RATE) - 1
 
 log = logging.getLogger("demur")
 
@@ -130,32 +132,42 @@ def false_alarm_rate(requested: float | None, independent: int, supply: Supply) 
             "Every image that would set the familiarity threshold is blank or a stray: "
             "give ordinary images to calibrate on."
         )
-    ranks = independent + 1
     if requested is not None:
-        # A p-value is at least 1 / (n + 1), so a rate below that would never flag anything.
-        if requested * ranks >= 1 - 1e-9:
-            return requested
-        needed = math.ceil(1 / requested - 1e-9) - 1
-        raise DataError(
-            f"A false-alarm rate of {requested * 100:g}% takes {needed:,} independent images to "
-            f"set the threshold, and there are {independent:,}. "
-            + supply.advice(needed / independent)
-        )
-
-    needed = round(_SOUND_RANK / DEFAULT_FALSE_ALARM_RATE) - 1
-    if independent >= needed:
+        check_rate_in_reach(requested, independent, supply)
+        return requested
+    if independent >= _SOUND_IMAGES:
         return DEFAULT_FALSE_ALARM_RATE
+    ranks = independent + 1
     rank = min(_SOUND_RANK, math.floor(_MAX_DEFAULT_RATE * ranks + 1e-9))
-    rate = max(1, rank) / ranks
+    return max(1, rank) / ranks
+
+
+def check_rate_in_reach(rate: float, independent: int, supply: Supply) -> None:
+    """Raise DataError if this many calibration scores would never flag anything at a rate."""
+    least = 1 / (independent + 1)  # No p-value is lower.
+    if rate >= least * (1 - 1e-9):
+        return
+    needed = math.ceil(1 / rate - 1e-9) - 1
+    raise DataError(
+        f"A false-alarm rate of {rate * 100:g}% takes {needed:,} independent images to set the "
+        f"threshold, and there are {independent:,}, which can promise {percent_at_least(least)}. "
+        + supply.advice(needed / independent)
+    )
+
+
+def warn_of_few_images(flag: CalibratedFlag, guarantees: Guarantees, supply: Supply) -> None:
+    """Say why the false-alarm rate is above the usual one, if the user did not ask for that."""
+    images = flag.figures.images
+    if guarantees.false_alarm_rate is not None or images >= _SOUND_IMAGES:
+        return
     log.warning(
         "A sound false-alarm rate of 1%% takes %d independent images, and there are %d. %s "
         "Until then it is %.1f%%.",
-        needed,
-        independent,
-        supply.advice(needed / independent),
-        100 * rate,
+        _SOUND_IMAGES,
+        images,
+        supply.advice(_SOUND_IMAGES / images),
+        100 * flag.false_alarm_rate,
     )
-    return rate
 
 
 def _without_strays(images: OODScores, supply: Supply) -> OODScores:

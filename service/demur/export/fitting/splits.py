@@ -109,6 +109,15 @@ def check_enough_images(sets: Sets, cross_fitted: bool = False) -> None:
     _check_independent(held_out, halved=len(held_out) < len(sets.unseen))
 
 
+def likely_threshold_images(sets: Sets) -> list[Example]:
+    """Return the images that `hold_out` would set thresholds on, if screening left all of them."""
+    held_out = sets.unseen
+    if sets.calibration is None:
+        held_out, _ = split_off(sets.data, _HELD_OUT_SHARE)
+    tuning = set(draw_tuning(held_out))
+    return [example for example in held_out if example not in tuning]
+
+
 def read_for_cross_fitting(
     sets: Sets, classes: Classes, extractor: FeatureExtractor
 ) -> CrossFittingSplits:

@@ -18,7 +18,12 @@ from demur.evaluation.report import regression_report
 from demur.export.backbone.dropout_graphs import DropoutConfig, add_dropout
 from demur.export.backbone.preparation import prepare_network
 from demur.export.backbone.regression import RegressionNetwork, features_alone, regression_network
-from demur.export.calibration.familiarity import calibrate_flag, recalibrate_flag
+from demur.export.calibration.counts import check_counts
+from demur.export.calibration.familiarity import (
+    calibrate_flag,
+    recalibrate_flag,
+    warn_of_few_images,
+)
 from demur.export.calibration.guarantees import parse_guarantees
 from demur.export.calibration.regression import calibrate_regressor, require_targets
 from demur.export.config import CalibrateConfig, ExportConfig, SharedOptions, UpdateConfig
@@ -57,6 +62,7 @@ def export(config: ExportConfig, device: torch.device) -> RegressionBundle:
     sets = open_sets(config.data, config.calibration, config.unseen, read)
     sets = replace(sets, foreign=config.open_foreign(_open_without_targets))
     check_enough_images(sets)
+    check_counts(guarantees, sets.unseen, threshold_images=[])
 
     options = config.preprocessing | {"frames": len(frames_of(sets.data[0].source))}
     source = open_model(config.model, config.weights)
@@ -73,6 +79,7 @@ def export(config: ExportConfig, device: torch.device) -> RegressionBundle:
     score = fit_flag(splits.fitting, sets.all_foreign, extractor)
     unseen = splits.held_out.rows(~ledger.overlaps(splits.held_out, Role.FITTING))
     flag = calibrate_flag(score, unseen, guarantees.false_alarm_rate, splits.supply)
+    warn_of_few_images(flag, guarantees, splits.supply)
 
     meter = ErrorMeter(DropoutNetwork(dropout), preprocessing, network.shape)
     rate = fit_rate(meter, tuning) if config.dropout_rate is None else config.dropout_rate
@@ -113,6 +120,7 @@ def calibrate(
     unseen = unseen_by(fitted.ledger, old.state.detector, images, examples)
     foreign = Sets(examples, None, config.open_foreign(_open_without_targets)).all_foreign
     flag = recalibrate_flag(old, unseen, foreign, extractor, guarantees.false_alarm_rate, supply)
+    warn_of_few_images(flag, guarantees, supply)
 
     # Images that tuned the bundle before can never set intervals, so they tune it again.
     tunes = fitted.ledger.overlaps(unseen, Role.TUNING)

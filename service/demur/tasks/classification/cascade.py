@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from demur.bundle.contents import ClassifierBundle
+from demur.bundle.contents import ClassifierBundle, first_stage_of
 from demur.runtime.backbone import Backbone, BackboneOutput
 from demur.runtime.devices import to_device
 from demur.runtime.engine import Engine
@@ -40,12 +40,12 @@ def load_first_stage(
     bundle: ClassifierBundle, second: LaplaceMethod, engine: Engine
 ) -> FirstStageMethod | None:
     """Return a bundle's first stage, if it has one. It flags by the thresholds of the second."""
-    settings = bundle.manifest.first_stage
-    state = bundle.state.first_stage
-    if settings is None or state is None or bundle.first_stage_graph is None:
+    stage = first_stage_of(bundle)
+    if stage is None:
         return None
+    graph, settings, state = stage
     return FirstStageMethod(
-        backbone=Backbone(bundle.first_stage_graph, settings.layout, engine),
+        backbone=Backbone(graph, settings.layout, engine),
         head=LaplaceHead(state.posterior, settings.sampling, engine.device),
         detector=to_device(state.detector, engine.device),
         default_thresholds=second.default_thresholds,

@@ -48,6 +48,8 @@ def _cascade(stage: FirstStage) -> str:
 
 def _precision(int8: Quantisation) -> str:
     text = f"int8, which changed {percent(int8.changed)} of {int8.images:,} best guesses"
+    if int8.changed_flags is not None:
+        text += f", {percent(int8.changed_flags)} of the flags"
     if int8.accuracy_loss is None:
         return text
     return f"{text}, and accuracy by {-int8.accuracy_loss:+z.2%}"

@@ -1,8 +1,6 @@
 """Put a small network before a large one, or choose the quickest of the two and their cascade."""
 
 import logging
-import statistics
-from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +8,15 @@ import torch
 
 from demur.bundle.classification import PAPER_THRESHOLD, FirstStageState
 from demur.evaluation.scoring import Scored
-from demur.export.backbone.feature_graph import FeatureGraph
-from demur.export.calibration.classification import as_if_new, score_trials
+from demur.export.backbone.timing import milliseconds_an_image
 from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage, choose_confidence
 from demur.export.fitting.tuning import Trial
 from demur.export.recipes.classification.steps import Learnt
-from demur.runtime.backbone import Backbone
-from demur.runtime.engine import Engine
 from demur.system.text import percent, table
 from demur.uncertainty.decision import Thresholds
 
 _CLEARLY_LESS_ACCURATE = 0.01
 _CLEARLY_MORE_FLAGGED = 0.02
-_TIMED_RUNS = 5
 
 log = logging.getLogger("demur")
 
@@ -62,8 +56,8 @@ def compare(
 ) -> Candidates:
     """Make the cascade of two networks that learnt from the same splits, and log how each does."""
     small_name, large_name = names
-    small_answers = _answers(small, _choosing_trials(small), device)
-    large_answers = _answers(large, _choosing_trials(large), device)
+    small_answers = small.answers(_choosing_trials(small), device)
+    large_answers = large.answers(_choosing_trials(large), device)
     small_answers = small_answers.select(large_answers.examples)
     large_answers = large_answers.select(small_answers.examples)
 
@@ -75,13 +69,13 @@ def compare(
         flag=small.flag.figures,
         state=FirstStageState(fitted.posterior, small.flag.detector),
         confidence=choose_confidence(small_answers, large_answers),
-        answers=_answers(small, small.tuned.trials, device),
+        answers=small.answers(small.tuned.trials, device),
     )
     passing_on = Thresholds(first_stage.confidence, LEAST_FAMILIARITY)
     answers, passed_on = large_answers.after_first_stage(small_answers, passing_on)
 
-    small_time = _milliseconds(fitted.backbone, device)
-    large_time = _milliseconds(large.tuned.fitted.backbone, device)
+    small_time = milliseconds_an_image(fitted.backbone, device)
+    large_time = milliseconds_an_image(large.tuned.fitted.backbone, device)
     name = f"the first, passing {passed_on.mean():.0%} on to the last"
     candidates = Candidates(
         Candidate(small_name, small, None, small_answers, small_time),
@@ -110,22 +104,6 @@ def _choosing_trials(learnt: Learnt) -> list[Trial]:
     """Held-out images must choose nothing, or no bound would hold on them."""
     tuned = learnt.tuned
     return tuned.trials if tuned.cross_fitted else [tuned.tuning]
-
-
-def _answers(learnt: Learnt, trials: list[Trial], device: torch.device) -> Scored:
-    return as_if_new(score_trials(trials, learnt.tuned, learnt.flag, device), learnt.flag)
-
-
-def _milliseconds(backbone: FeatureGraph, device: torch.device) -> float:
-    """Time a network as one of the service's workers runs it."""
-    loaded = Backbone(backbone.graph, backbone.layout, Engine(device, threads=1))
-    image = np.zeros((1, *backbone.preprocessing.shape), np.uint8)
-    times = []
-    for _ in range(_TIMED_RUNS):
-        started = perf_counter()
-        loaded.run(image)
-        times.append(perf_counter() - started)
-    return 1000 * statistics.median(times)
 
 
 def _log_table(candidates: Candidates) -> None:

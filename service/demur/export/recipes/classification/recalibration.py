@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from demur.bundle.contents import ClassifierBundle
+from demur.bundle.contents import ClassifierBundle, first_stage_of
 from demur.bundle.manifest import Guarantees
 from demur.datasets.classes import Classes
 from demur.datasets.example import Example
@@ -20,6 +20,7 @@ from demur.errors import DataError
 from demur.evaluation.scoring import Scored, Scorer
 from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.calibration.classification import CalibratedClassifier, calibrate_classifier
+from demur.export.calibration.counts import check_class_counts, check_counts
 from demur.export.calibration.familiarity import recalibrate_flag
 from demur.export.calibration.guarantees import check_named_classes, parse_guarantees
 from demur.export.config import CalibrateConfig, UpdateConfig
@@ -42,7 +43,7 @@ from demur.export.fitting.splits import (
 )
 from demur.export.fitting.tuning import Tempered
 from demur.export.recipes.classification.cascading import compare
-from demur.export.recipes.classification.steps import Learnt, learn, read_splits, write
+from demur.export.recipes.classification.steps import Learner, Learnt, write
 from demur.runtime.devices import to_device
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.system.spelling import option
@@ -114,11 +115,14 @@ def _recalibrate(
     device: torch.device,
 ) -> CalibratedClassifier:
     check_named_classes(guarantees, fitted.classes)
+    # Images that tuned the bundle before may all be elsewhere, so any of these may set thresholds.
+    check_counts(guarantees, sets.data, threshold_images=sets.data)
+    check_class_counts(guarantees, fitted.classes, sets.data, threshold_images=sets.data)
     images, supply = read_for_calibration(sets.data, fitted.classes, extractor)
     _check_groups_kept(old, images)
     if _are_its_own_folds(old, images, supply):
         log.info("The head was fitted on all of these images, so it is fitted on them again.")
-        (tuned, flag, splits), first_stage = _learn_again(old, extractor, sets, guarantees, device)
+        (tuned, flag, splits), first_stage = _learn_again(old, Learner(sets, guarantees, device))
         supply = splits.supply
     else:
         unseen = unseen_by(fitted.ledger, old.state.detector, images, sets.data)
@@ -180,30 +184,20 @@ def _are_its_own_folds(old: ClassifierBundle, images: FeatureSet, supply: Supply
     return True
 
 
-def _learn_again(
-    old: ClassifierBundle,
-    extractor: FeatureExtractor,
-    sets: Sets,
-    guarantees: Guarantees,
-    device: torch.device,
-) -> tuple[Learnt, FittedFirstStage | None]:
+def _learn_again(old: ClassifierBundle, learner: Learner) -> tuple[Learnt, FittedFirstStage | None]:
     """Fit new heads on a bundle's backbones, as export does."""
     manifest = old.manifest
     classes = manifest.classes
     network = UnfittedClassifier(FeatureGraph.of(old), classes, manifest.fitting.covariance, None)
-    splits = read_splits(network, sets, guarantees, extractor)
-    learnt = learn(network, splits, sets, guarantees, extractor, device, old.state.detector.score)
-    stage = manifest.first_stage
-    state = old.state.first_stage
-    if stage is None or state is None or old.first_stage_graph is None:
+    learnt = learner.learn(network, earlier=old.state.detector.score)
+    stage = first_stage_of(old)
+    if stage is None:
         return learnt, None
 
-    backbone = FeatureGraph(old.first_stage_graph, manifest.input, stage.layout)
-    network = UnfittedClassifier(backbone, classes, stage.fitting.covariance, None)
-    extractor = backbone.extractor(device)
-    splits = splits.seen_by(extractor)
-    small = learn(network, splits, sets, guarantees, extractor, device, state.detector.score)
-    candidates = compare(small, learnt, ("the small network", "the large network"), device)
+    backbone = FeatureGraph(stage.graph, manifest.input, stage.settings.layout)
+    network = UnfittedClassifier(backbone, classes, stage.settings.fitting.covariance, None)
+    small = learner.learn(network, like=learnt.splits, earlier=stage.state.detector.score)
+    candidates = compare(small, learnt, ("the small network", "the large network"), learner.device)
     return learnt, candidates.cascade.first_stage
 
 
@@ -211,23 +205,23 @@ def _keep_first_stage(
     old: ClassifierBundle, unseen: list[Example], device: torch.device
 ) -> FittedFirstStage | None:
     """Return a cascade's small network as it is, with its answers for some new images."""
-    manifest = old.manifest
-    stage = manifest.first_stage
-    state = old.state.first_stage
-    if stage is None or state is None or old.first_stage_graph is None:
+    stage = first_stage_of(old)
+    if stage is None:
         return None
-    backbone = FeatureGraph(old.first_stage_graph, manifest.input, stage.layout)
-    head = LaplaceHead(state.posterior, stage.sampling, device)
+    manifest = old.manifest
+    graph, settings, state = stage
+    backbone = FeatureGraph(graph, manifest.input, settings.layout)
+    head = LaplaceHead(state.posterior, settings.sampling, device)
     temperature = manifest.calibration.softmax_temperature
     scorer = Scorer(head, state.detector, Thresholds(), manifest.classes, temperature)
     chunks = backbone.extractor(device).stream(unseen, "First stage")
     return FittedFirstStage(
         backbone=backbone,
-        fitting=stage.fitting,
-        sampling=stage.sampling,
-        flag=stage.flag,
+        fitting=settings.fitting,
+        sampling=settings.sampling,
+        flag=settings.flag,
         state=state,
-        confidence=stage.passing_on.confidence,
+        confidence=settings.passing_on.confidence,
         answers=scorer.score_stream(unseen, chunks),
     )
 

@@ -1,5 +1,6 @@
 """The steps from a network that has been taken apart to a bundle on disk."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from demur.bundle.manifest import Guarantees
 from demur.bundle.store import write_bundle
 from demur.datasets.ledger import Role
 from demur.evaluation.report import calibration_report
-from demur.export.calibration.classification import CalibratedClassifier
+from demur.evaluation.scoring import Scored
+from demur.export.calibration.classification import CalibratedClassifier, as_if_new, score_trials
 from demur.export.calibration.familiarity import CalibratedFlag, calibrate_flag
 from demur.export.fitting.classifier import (
     TunedClassifier,
@@ -22,6 +24,7 @@ from demur.export.fitting.classifier import (
 from demur.export.fitting.familiarity import fit_flag
 from demur.export.fitting.sets import Sets
 from demur.export.fitting.splits import CrossFittingSplits, Splits, hold_out, read_for_cross_fitting
+from demur.export.fitting.tuning import Trial
 from demur.runtime.features import FeatureExtractor
 from demur.uncertainty.ood.detector import OODScore
 
@@ -33,6 +36,10 @@ class Learnt(NamedTuple):
     flag: CalibratedFlag
     splits: Splits
 
+    def answers(self, trials: list[Trial], device: torch.device) -> Scored:
+        """Return the answers that new images like those of some trials would get."""
+        return as_if_new(score_trials(trials, self.tuned, self.flag, device), self.flag)
+
 
 def can_cross_fit(new_head: bool, sets: Sets, guarantees: Guarantees) -> bool:
     """Return whether every image may both fit and calibrate.
@@ -42,48 +49,48 @@ def can_cross_fit(new_head: bool, sets: Sets, guarantees: Guarantees) -> bool:
     return new_head and sets.calibration is None and not guarantees.chooses_gamma
 
 
-def read_splits(
-    network: UnfittedClassifier, sets: Sets, guarantees: Guarantees, extractor: FeatureExtractor
-) -> Splits:
-    """Run a network's backbone on the images, screen them, and hold some out if need be."""
-    if can_cross_fit(network.weights is None, sets, guarantees):
-        return read_for_cross_fitting(sets, network.classes, extractor)
-    return hold_out(sets, network.classes, extractor)
+@dataclass(frozen=True)
+class Learner:
+    """The user's images and rates, from which any number of networks can learn."""
 
+    sets: Sets
+    guarantees: Guarantees
+    device: torch.device
 
-def learn(
-    network: UnfittedClassifier,
-    splits: Splits,
-    sets: Sets,
-    guarantees: Guarantees,
-    extractor: FeatureExtractor,
-    device: torch.device,
-    earlier: OODScore | None = None,
-) -> Learnt:
-    """Fit and tune the last layers, and fit and calibrate the flag.
+    def learn(
+        self,
+        network: UnfittedClassifier,
+        like: Splits | None = None,
+        earlier: OODScore | None = None,
+    ) -> Learnt:
+        """Fit and tune the last layers, and fit and calibrate the flag.
 
-    Args:
-        network: The parts.
-        splits: The familiar images, with this network's features.
-        sets: The user's sets, for their foreign images.
-        guarantees: The rates to promise.
-        extractor: The network's backbone, loaded.
-        device: Where to compute.
-        earlier: A score of the same backbone, whose foreign examples are to be kept.
-    """
-    if isinstance(splits, CrossFittingSplits):
-        tuned = cross_fit(network, splits.fitting, extractor, device)
-        unseen = None
-    else:
-        tuned = fit_with_held_out(network, splits, extractor, device)
-        # A new head learns from the tuning images too, but the flag does not.
-        ledger = tuned.fitted.ledger
-        leaked = ledger.overlaps(splits.held_out, Role.FITTING)
-        unseen = splits.held_out.rows(~leaked | ledger.overlaps(splits.held_out, Role.TUNING))
+        Args:
+            network: The parts.
+            like: Another network's splits, if this one is to be compared with it.
+            earlier: A score of the same backbone, whose foreign examples are to be kept.
+        """
+        extractor = network.backbone.extractor(self.device)
+        splits = self._split(network, extractor) if like is None else like.seen_by(extractor)
+        if isinstance(splits, CrossFittingSplits):
+            tuned = cross_fit(network, splits.fitting, extractor, self.device)
+            unseen = None
+        else:
+            tuned = fit_with_held_out(network, splits, extractor, self.device)
+            # A new head learns from the tuning images too, but the flag does not.
+            ledger = tuned.fitted.ledger
+            leaked = ledger.overlaps(splits.held_out, Role.FITTING)
+            unseen = splits.held_out.rows(~leaked | ledger.overlaps(splits.held_out, Role.TUNING))
 
-    score = fit_flag(splits.fitting, sets.all_foreign, extractor, earlier)
-    flag = calibrate_flag(score, unseen, guarantees.false_alarm_rate, splits.supply)
-    return Learnt(tuned, flag, splits)
+        score = fit_flag(splits.fitting, self.sets.all_foreign, extractor, earlier)
+        flag = calibrate_flag(score, unseen, self.guarantees.false_alarm_rate, splits.supply)
+        return Learnt(tuned, flag, splits)
+
+    def _split(self, network: UnfittedClassifier, extractor: FeatureExtractor) -> Splits:
+        """Run the backbone on the images, screen them, and hold some out if need be."""
+        if can_cross_fit(network.weights is None, self.sets, self.guarantees):
+            return read_for_cross_fitting(self.sets, network.classes, extractor)
+        return hold_out(self.sets, network.classes, extractor)
 
 
 def write(out: Location, calibrated: CalibratedClassifier) -> ClassifierBundle:
