@@ -23,7 +23,7 @@ from demur.export.fitting.classifier import UnfittedClassifier
 from demur.export.fitting.posterior import choose_covariance
 from demur.export.fitting.sets import Sets
 from demur.export.fitting.splits import Splits, check_enough_images, read_for_cross_fitting
-from demur.export.recipes.classification.steps import Learnt, can_cross_fit, learn, read_splits
+from demur.export.recipes.classification.steps import Learner, Learnt, can_cross_fit
 from demur.images.sources import Pixels
 from demur.images.stand_ins import self_test_images, stand_ins
 from demur.runtime.devices import CPU
@@ -101,13 +101,12 @@ def _learn(network: Network, sets: Sets, guarantees: Guarantees) -> Learnt:
     classes = Classes(sorted(sets.labels))
     covariance = choose_covariance(network.backbone.layout, len(classes.names), None)
     unfitted = UnfittedClassifier(network.backbone, classes, covariance, network.weights)
-    splits = read_splits(unfitted, sets, guarantees, network.extractor)
     with _drawing_once():
-        return learn(unfitted, splits, sets, guarantees, network.extractor, CPU)
+        return Learner(sets, guarantees, CPU).learn(unfitted)
 
 
 def _flag(network: Network, splits: Splits, foreign: list[Example]) -> CalibratedFlag:
-    """Take the last two steps of `learn` for a new head."""
+    """Take the last two steps of `Learner.learn` for a new head."""
     with _drawing_once():
         fitted = familiarity.fit_flag(splits.fitting, foreign, network.extractor)
     return calibrate_flag(fitted, None, None, splits.supply)

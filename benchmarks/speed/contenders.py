@@ -42,7 +42,7 @@ class Contender:
     connections: tuple[int, ...] = (64, 1)
 
     @contextmanager
-    def started(self) -> Iterator[Running]:
+    def started(self, warm_seconds: int = 3) -> Iterator[Running]:
         """Warm, and then paused: some servers poll while idle, which would slow the others."""
         load = next(iter(self.loads.values()))
         with running(self.arguments, self.environment) as server:
@@ -51,7 +51,7 @@ class Contender:
                     break
                 time.sleep(0.5)
             reply.raise_for_status()
-            wrk(server.url, load, 8, seconds=3)
+            wrk(server.url, load, 8, seconds=warm_seconds)
             ask(server.url, load)
             _signal(server, signal.SIGSTOP)
             try:

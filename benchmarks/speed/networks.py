@@ -13,7 +13,11 @@ from examples import mnist, train_digits
 
 FOLDER = BUILD / "speed"
 DIGITS = ("MLP", "CNN")
-PHOTOS = {"ResNet-18": "timm:resnet18.a1_in1k", "ViT-B": "hf:google/vit-base-patch16-224"}
+PHOTOS = {
+    "ResNet-18": "timm:resnet18.a1_in1k",
+    "DINOv2": "hf:facebook/dinov2-small",
+    "ViT-B": "hf:google/vit-base-patch16-224",
+}
 
 
 @cache
