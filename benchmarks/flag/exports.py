@@ -101,14 +101,12 @@ def _learn(network: Network, sets: Sets, guarantees: Guarantees) -> Learnt:
     classes = Classes(sorted(sets.labels))
     covariance = choose_covariance(network.backbone.layout, len(classes.names), None)
     unfitted = UnfittedClassifier(network.backbone, classes, covariance, network.weights)
-    with _drawing_once():
-        return Learner(sets, guarantees, CPU).learn(unfitted)
+    return Learner(sets, guarantees, CPU).learn(unfitted)
 
 
 def _flag(network: Network, splits: Splits, foreign: list[Example]) -> CalibratedFlag:
     """Take the last two steps of `Learner.learn` for a new head."""
-    with _drawing_once():
-        fitted = familiarity.fit_flag(splits.fitting, foreign, network.extractor)
+    fitted = familiarity.fit_flag(splits.fitting, foreign, network.extractor)
     return calibrate_flag(fitted, None, None, splits.supply)
 
 
@@ -117,25 +115,3 @@ def _calibrated(network: Network, learnt: Learnt, guarantees: Guarantees) -> Ser
         learnt.tuned, learnt.flag, None, None, guarantees, learnt.splits.supply, CPU
     )
     return Served(bundle, network)
-
-
-def _drawing_once() -> AbstractContextManager[object]:
-    """Keep export from drawing the same pictures again, which takes longer than all else."""
-    return patch.multiple(familiarity, stand_ins=_stand_ins, self_test_images=_self_test_images)
-
-
-def _stand_ins(familiar: Sequence[Pixels], tiny: bool) -> Iterable[Pixels]:
-    if tiny:
-        return stand_ins(familiar, tiny)
-    return _photo_stand_ins(familiar[0].shape)
-
-
-@cache
-def _photo_stand_ins(shape: tuple[int, int, int]) -> list[Pixels]:
-    """Unlike tiny ones, these take nothing but their shape from the familiar images."""
-    return list(stand_ins([np.zeros(shape, np.uint8)], tiny=False))
-
-
-@cache
-def _self_test_images(shape: tuple[int, int, int]) -> list[Pixels]:
-    return list(self_test_images(shape))

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks.speed import agreement, images, offline, serving, stage
+from benchmarks.speed import agreement, cascades, images, offline, runtimes, serving, stage
 from benchmarks.speed.rivals import DRAFTED, PLAIN
 from benchmarks.speed.serving import digit_case, photo_case
 
@@ -20,8 +20,13 @@ PARTS = {
         photo_case("ResNet-18", images.camera_photos(), 8, kinds=(PLAIN, DRAFTED)), rounds
     ),
     "vit": lambda rounds: serving.show(photo_case("ViT-B", images.web_photos(), 15), rounds),
+    "default": cascades.show_new_heads,
+    "trained": cascades.show_trained,
+    "openvino": runtimes.show,
     "library": offline.show_library,
     "commands": offline.show_commands,
+    "sharing": offline.show_sharing,
+    "cache": lambda _: offline.show_second_export(),
     "fit": offline.show_fit,
     "stage": lambda _: stage.show(),
     "reduced": lambda _: agreement.show_reduced_decoding(),

@@ -71,17 +71,22 @@ class Answers(NamedTuple):
         return [right, self.flagged().mean(), self.error(), self.flagged_at_error(equal_error)]
 
 
-def new_heads(name: str) -> Trial:
-    """Export with no model and with DINOv2 alone, from the same images and a few strays."""
+def given_and_unseen(name: str) -> tuple[list[Example], list[Example]]:
+    """Return the images that export gets, with a few strays among them, and the others."""
     examples = photos(name, _GIVEN + _UNSEEN)
     given = examples[:_GIVEN]
     seen_groups = {example.group for example in given} - {None}
     unseen = [example for example in examples[_GIVEN:] if example.group not in seen_groups]
     strays = foreign_images("things", name)[-_STRAYS:]
     given = given + [Example(s.name, s.source, given[row].label) for row, s in enumerate(strays)]
+    return given, unseen
 
-    default = _exported(f"{name}-default", None, given)
-    large = _exported(f"{name}-DINOv2", networks.PHOTOS["DINOv2"], given, new_head=True)
+
+def new_heads(name: str) -> Trial:
+    """Export with no model and with DINOv2 alone, from the same images."""
+    given, unseen = given_and_unseen(name)
+    default = exported(f"{name}-default", None, given)
+    large = exported(f"{name}-DINOv2", networks.PHOTOS["DINOv2"], given, new_head=True)
     return Trial(name, default, unseen, _scored(large, unseen))
 
 
@@ -93,8 +98,8 @@ def trained() -> Trial:
     unseen = examples[1::2]
     vit = networks.PHOTOS["ViT-B"]
     options = {"unseen": True}
-    cascade = _exported("imagenet-cascade", _SMALL, given, then=vit, **options)
-    large = _exported("imagenet-ViT-B", vit, given, **options)
+    cascade = exported("imagenet-cascade", _SMALL, given, then=vit, **options)
+    large = exported("imagenet-ViT-B", vit, given, **options)
     return Trial("ImageNet", cascade, unseen, _scored(large, unseen))
 
 
@@ -115,7 +120,7 @@ def _show(trials: list[Trial], large: str, rounds: int) -> dict[str, float]:
     rows = [[*header, "images/s", "mosec", "ratio"]]
     ratios = {}
     for trial in trials:
-        files = _files(trial.unseen)
+        files = files_of(trial.unseen)
         ours, theirs, replies = _race(trial.bundle, large, files, rounds)
         ratios[trial.name] = median(ours) / median(theirs)
         passed_on = np.mean([reply.get("stage") == 2 for reply in replies])
@@ -139,7 +144,7 @@ def _quality(trial: Trial, replies: list[dict]) -> list[str]:
 
 def _show_foreign(trial: Trial, rounds: int) -> None:
     foreign = foreign_images("imagenette", trial.name, _FOREIGN)
-    ours, theirs, replies = _race(trial.bundle, "DINOv2", _files(foreign), rounds)
+    ours, theirs, replies = _race(trial.bundle, "DINOv2", files_of(foreign), rounds)
     passed_on = np.mean([reply.get("stage") == 2 for reply in replies])
     accepted = np.mean([not reply["outlier"] for reply in replies])
     by_large = np.mean(~_scored(networks.FOLDER / f"{trial.name}-DINOv2", foreign).flagged)
@@ -188,7 +193,7 @@ async def answer_all(port: int, route: str, files: list[bytes]) -> tuple[float, 
     return rate, [orjson.loads(replies[row]) for row in range(len(files))]
 
 
-def _exported(name: str, model: str | None, given: list[Example], **options: object) -> Path:
+def exported(name: str, model: str | None, given: list[Example], **options: object) -> Path:
     folder = networks.FOLDER / name
     if not folder.exists():
         demur.export_bundle(model, given, folder, **options)
@@ -202,5 +207,5 @@ def _scored(folder: Path, examples: list[Example]) -> Scored:
     return Scorer.of(method, bundle.manifest).score(features)
 
 
-def _files(examples: list[Example]) -> list[bytes]:
+def files_of(examples: list[Example]) -> list[bytes]:
     return [each.source.read_bytes() if each.files else png(each) for each in examples]

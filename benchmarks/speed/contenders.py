@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import httpx
 
-import demur
 from benchmarks.datasets import mnist_training_and_calibration
 from benchmarks.servers import Running, running
 from benchmarks.speed import networks, rivals
@@ -72,8 +71,8 @@ def ask(url: str, load: Load) -> httpx.Response:
     return httpx.post(url + load.route, timeout=120, trust_env=False, **request)
 
 
-def demur_on(bundle: Path, loads: dict[str, Load], name: str = "demur") -> Contender:
-    options = [f"--workers={WORKERS}", "--drain-seconds=0"]
+def demur_on(bundle: Path, loads: dict[str, Load], name: str = "demur", *more: str) -> Contender:
+    options = [f"--workers={WORKERS}", "--drain-seconds=0", *more]
     return Contender(name, ["demur", "serve", str(bundle), *options], {}, loads)
 
 
@@ -89,7 +88,7 @@ def textbook(bundle: Path, files: list[bytes]) -> Contender:
 
 
 def peer(server: str, kind: str, network: str, files: list[bytes], tuning: Tuning) -> Contender:
-    settings = tuning._asdict() | {"kind": kind, "bundle": str(networks.bundle(network))}
+    settings = tuning._asdict() | {"kind": kind}
     settings["folder"] = str(prepared(network))
     environment = {"PEER": json.dumps(settings), "OMP_NUM_THREADS": "1", "MOSEC_LOG_LEVEL": "error"}
     loads = {"raw": raw(files, "/predict")}
@@ -111,7 +110,5 @@ def prepared(network: str) -> Path:
             rivals.save_uncertain(
                 module, *mnist.tensors(mnist_training_and_calibration()[0]), folder
             )
-        rivals.save_plain(
-            module, demur.read_bundle(networks.bundle(network)).manifest.input, folder
-        )
+        rivals.save_plain(module, networks.preprocessing(network), folder)
     return folder

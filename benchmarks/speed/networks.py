@@ -8,7 +8,9 @@ from torch import nn
 
 import demur
 from benchmarks.datasets import BUILD, data_folder, mnist_training_and_calibration, paper_network
+from demur.export.backbone.preprocessing import stated_fields
 from demur.export.sources.opening import open_model
+from demur.images.preprocessing import Preprocessing
 from examples import mnist, train_digits
 
 FOLDER = BUILD / "speed"
@@ -25,6 +27,14 @@ def module(network: str) -> nn.Module:
     if network in PHOTOS:
         return open_model(PHOTOS[network], None).network.eval()
     return (paper_network() if network == "MLP" else _cnn()).eval()
+
+
+def preprocessing(network: str) -> Preprocessing:
+    """How a network's author, or its training, prepares an image."""
+    if network in DIGITS:
+        return demur.read_bundle(bundle(network)).manifest.input
+    source = open_model(PHOTOS[network], None)
+    return Preprocessing(**stated_fields(source.preprocessing, {}))
 
 
 def bundle(network: str, precision: str = "float32") -> Path:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -9,7 +10,9 @@ from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -28,6 +31,7 @@ from demur.images.streaming import batch_size, decoded_batches
 from demur.predictor import Predictor
 from demur.runtime.devices import CPU
 from demur.runtime.session import Session
+from demur.system.disk_cache import FOLDER_VARIABLE, SIZE_VARIABLE
 from demur.system.text import table
 from demur.uncertainty.laplace.curvature import Curvature
 from examples import mnist
@@ -40,7 +44,7 @@ def show_library(rounds: int) -> None:
     files, bundle = images.digits(), networks.bundle("MLP")
     predictor = Predictor(demur.read_bundle(bundle), "cpu", threads=1)
     threads = torch.get_num_threads()
-    one, many = (rivals.Rival(rivals.BOTH, bundle, prepared("MLP"), b) for b in (False, True))
+    one, many = (rivals.Rival(rivals.BOTH, prepared("MLP"), b) for b in (False, True))
     ways = {
         "predict": lambda: [predictor.predict(file) for file in files[:2000]],
         rivals.BOTH: lambda: [one.answer([one.decode(file)]) for file in files[:2000]],
@@ -55,8 +59,9 @@ def show_library(rounds: int) -> None:
     torch.set_num_threads(threads)
 
 
+@patch.dict(os.environ, {SIZE_VARIABLE: "0"})
 def show_commands(rounds: int) -> None:
-    """In this process, so without the start-up of Python and torch."""
+    """In this process, so without the start-up of Python and torch. The cache is off."""
     write_folder(digits := networks.FOLDER / "digits", mnist_test())
     for network, folder in {"MLP": digits, "ResNet-18": data_folder() / "imagenette/val"}.items():
         bundle, files = networks.bundle(network), image_files(folder)
@@ -75,6 +80,34 @@ def show_commands(rounds: int) -> None:
     for name, seconds in in_turn(exports | starts, rounds).items():
         print(f"{name}: {spread(seconds)} s")
     print(f"demur serve, until it answers: {spread([_start_up() for _ in range(rounds)])} s")
+
+
+def show_sharing(rounds: int) -> None:
+    """Whole commands, start-up included: one alone, and two at once."""
+    write_folder(digits := networks.FOLDER / "digits", mnist_test())
+    for network, folder in {"MLP": digits, "ResNet-18": data_folder() / "imagewoof/val"}.items():
+        predict = ["predict", folder, "--bundle", networks.bundle(network), "--csv"]
+        ways = {"alone": partial(_at_once, predict), "two at once": partial(_at_once, predict, 2)}
+        for name, seconds in in_turn(ways, rounds).items():
+            print(f"demur predict, {network}, {name}: {spread(seconds)} s")
+
+
+def show_second_export() -> None:
+    """The README's command, start-up included, from an empty cache and then with another rate."""
+    export = ["export", "--data", data_folder() / "flowers", "--out", networks.FOLDER / "again"]
+    runs = {"first": export, "second": [*export, "--false-alarm-rate", "2%"]}
+    with TemporaryDirectory() as cache, patch.dict(os.environ, {FOLDER_VARIABLE: cache}):
+        for name, arguments in runs.items():
+            started = perf_counter()
+            _at_once(arguments)
+            print(f"demur export with no model, {name}: {perf_counter() - started:.0f} s")
+
+
+def _at_once(arguments: list[object], copies: int = 1) -> None:
+    command = [sys.executable, "-m", "demur", *map(str, arguments)]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    processes = [subprocess.Popen(command, **quiet) for _ in range(copies)]
+    assert [process.wait() for process in processes] == [0] * copies
 
 
 def show_fit(rounds: int) -> None:

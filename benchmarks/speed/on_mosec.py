@@ -15,8 +15,7 @@ BATCHED = SETTINGS["batch"] > 1
 class Classify(Worker):
     def __init__(self) -> None:
         super().__init__()
-        paths = map(Path, (SETTINGS["bundle"], SETTINGS["folder"]))
-        self._rival = Rival(SETTINGS["kind"], *paths, BATCHED)
+        self._rival = Rival(SETTINGS["kind"], Path(SETTINGS["folder"]), BATCHED)
 
     def deserialize(self, data: bytes) -> object:
         return self._rival.decode(data)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,12 @@ from pytorch_ood.detector import Mahalanobis
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import demur
 from demur.images.preprocessing import Preprocessing
+from demur.runtime.openvino import OpenVINOSession
 
 PLAIN, LAPLACE, BOTH = "no uncertainty", "laplace-torch", "laplace-torch + pytorch-ood"
 DRAFTED = "no uncertainty, Pillow's draft"
+ON_OPENVINO = "no uncertainty, OpenVINO"
 _SAMPLES = 1000
 
 
@@ -30,7 +32,8 @@ def fit_laplace(network: nn.Module, images: Tensor, labels: Tensor, structure: s
 def save_plain(network: nn.Module, reading: Preprocessing, folder: Path) -> None:
     example, batch = torch.zeros(2, reading.channels, reading.height, reading.width), {0: "batch"}
     program = torch.onnx.export(network, (example,), dynamic_shapes=[batch], verbose=False)
-    program.save(folder / "plain.onnx")
+    (folder / "preprocessing.pickle").write_bytes(pickle.dumps(reading))
+    program.save(folder / "plain.onnx", external_data=False)
 
 
 def save_uncertain(network: nn.Sequential, images: Tensor, labels: Tensor, folder: Path) -> None:
@@ -43,10 +46,14 @@ def save_uncertain(network: nn.Sequential, images: Tensor, labels: Tensor, folde
 class Rival:
     """In one process, on one thread: a file's bytes to a row, and a batch of rows to answers."""
 
-    def __init__(self, kind: str, bundle: Path, folder: Path, batched: bool) -> None:
+    def __init__(self, kind: str, folder: Path, batched: bool) -> None:
         torch.set_num_threads(1)
-        self._kind, self._reading = kind, demur.read_bundle(bundle).manifest.input
+        self._kind = kind
+        self._reading = pickle.loads((folder / "preprocessing.pickle").read_bytes())
         self._gain, self._offset = (np.float32(x)[:, None, None] for x in self._reading.affine)
+        if kind == ON_OPENVINO:
+            self._openvino = OpenVINOSession((folder / "plain.onnx").read_bytes(), threads=1)
+            return
         if kind in (PLAIN, DRAFTED):
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads = 1
@@ -78,6 +85,9 @@ class Rival:
     @torch.inference_mode()
     def answer(self, rows: list[np.ndarray]) -> list[dict[str, object]]:
         images = np.array(rows) * self._gain + self._offset
+        if self._kind == ON_OPENVINO:
+            logits, *_ = self._openvino.run(images).values()
+            return [{"class_index": index} for index in logits.argmax(1).tolist()]
         if self._kind in (PLAIN, DRAFTED):
             logits = self._session.run(None, {self._input: images})[0]
             return [{"class_index": index} for index in logits.argmax(1).tolist()]

@@ -88,10 +88,22 @@ class FeatureCache:
         """Store a row for each key."""
         if not self._store.enabled:
             return
-        tensors = self._layout.by_name(output)
-        columns = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
-        columns[_DIGEST] = digests
+        columns = self._columns(output) | {_DIGEST: digests}
         self._store.put({key: _row(columns, row) for row, key in enumerate(keys)})
+
+    def recall_set(self, name: str) -> BackboneOutput | None:
+        """Return the rows of a whole set of images that its name settles, if it has them."""
+        key = self.key((), name)
+        values = self._store.get([key])
+        return self._layout.read(safetensors.numpy.load(values[key])) if values else None
+
+    def keep_set(self, name: str, output: BackboneOutput) -> None:
+        """Store the rows of such a set."""
+        self._store.put({self.key((), name): safetensors.numpy.save(self._columns(output))})
+
+    def _columns(self, output: BackboneOutput) -> dict[str, np.ndarray]:
+        tensors = self._layout.by_name(output)
+        return {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
 
 
 def _row(columns: Mapping[str, np.ndarray], row: int) -> bytes:

@@ -106,15 +106,27 @@ class FeatureExtractor:
         """Return the features of a whole set."""
         return FeatureSet.joined(self.stream(examples, title))
 
-    def extract_pixels(self, images: Sequence[Pixels], title: str) -> FeatureSet:
-        """Return the features of images that are already as the network takes them."""
-        examples = [Example(f"{title} {row}", image) for row, image in enumerate(images)]
+    def extract_generated(self, draw: Callable[[], Iterable[Pixels]], title: str) -> BackboneOutput:
+        """Return the output for generated pictures, which are not drawn if it is in the cache.
 
-        def decode(_: Example, content: Content) -> Pixels:
-            (pixels,) = content
-            return np.asarray(pixels)
+        Args:
+            draw: Returns frames as the network takes them. Unless they are tiny, they must be the
+                same whenever the title is.
+            title: What the progress bar says.
+        """
+        cache = self._cache
+        output = cache.recall_set(title) if cache else None
+        if output is not None:
+            return output
 
-        return FeatureSet.joined(self._chunks(examples, title, decode, "not preprocessed"))
+        frames = self.preprocessing.frames
+        images = [np.tile(picture, (1, 1, frames)) for picture in draw()]
+        pixels = {Example(f"{title} {row}", image): image for row, image in enumerate(images)}
+        reader = ImageReader(list(pixels), self.preprocessing, title, pixels.__getitem__)
+        output = FeatureSet.joined(self._run(batch, reader) for batch in reader).output
+        if cache:
+            cache.keep_set(title, output)
+        return output
 
     def extract_changed(
         self, examples: Sequence[Example], title: str, change: Change

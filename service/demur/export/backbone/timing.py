@@ -10,7 +10,7 @@ from demur.images.streaming import batch_size
 from demur.runtime.backbone import Backbone
 from demur.runtime.engine import Engine
 
-_RUNS = 5
+_RUNS = 3
 
 
 def milliseconds_an_image(backbone: FeatureGraph, device: torch.device) -> float:

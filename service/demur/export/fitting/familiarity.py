@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -106,8 +107,11 @@ def fit_flag(
     # The score takes the copies to be of its first images.
     sample = FeatureSet.joined([sample.select(copies.examples), sample.without(copies.examples)])
     familiar = FamiliarImages(sample.output, _groups(sample), _classes(sample), copies.output)
-    templates = _templates(sample, extractor)
-    generated = _extract_generated(stand_ins(templates, tiny), extractor, "Stand-ins")
+
+    def draw() -> Iterable[Pixels]:
+        return stand_ins(_templates(sample, extractor), tiny)
+
+    generated = extractor.extract_generated(draw, "Stand-ins")
 
     kept = earlier if isinstance(earlier, KernelScore) else None
     real, taught = _extract_foreign(foreign, sample, extractor)
@@ -193,14 +197,6 @@ def _templates(images: FeatureSet, extractor: FeatureExtractor) -> list[Pixels]:
     return [pixels[..., :channels] for pixels in frames]
 
 
-def _extract_generated(
-    pictures: Iterable[Pixels], extractor: FeatureExtractor, title: str
-) -> BackboneOutput:
-    frames = extractor.preprocessing.frames
-    images = [np.tile(picture, (1, 1, frames)) for picture in pictures]
-    return extractor.extract_pixels(images, title).output
-
-
 def _extract_foreign(
     examples: list[Example], familiar: FeatureSet, extractor: FeatureExtractor
 ) -> tuple[BackboneOutput | None, Identities]:
@@ -223,6 +219,6 @@ def _extract_foreign(
 
 
 def _self_test(score: OODScore, extractor: FeatureExtractor) -> Floats:
-    pictures = self_test_images(extractor.preprocessing.frame_shape)
-    output = _extract_generated(pictures, extractor, "Testing the flag")
+    draw = partial(self_test_images, extractor.preprocessing.frame_shape)
+    output = extractor.extract_generated(draw, "Testing the flag")
     return to_device(score, CPU)(output).double().numpy()
