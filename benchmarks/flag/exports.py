@@ -1,10 +1,6 @@
 """Make bundles by export's own steps, and answer for images as the server does."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -24,8 +20,6 @@ from demur.export.fitting.posterior import choose_covariance
 from demur.export.fitting.sets import Sets
 from demur.export.fitting.splits import Splits, check_enough_images, read_for_cross_fitting
 from demur.export.recipes.classification.steps import Learner, Learnt, can_cross_fit
-from demur.images.sources import Pixels
-from demur.images.stand_ins import self_test_images, stand_ins
 from demur.runtime.devices import CPU
 from demur.runtime.engine import Engine
 from demur.runtime.features import FeatureSet

@@ -17,8 +17,7 @@ BATCHED = SETTINGS["batch"] > 1
 
 class Classify(LitAPI):
     def setup(self, device: str) -> None:
-        paths = map(Path, (SETTINGS["bundle"], SETTINGS["folder"]))
-        self._rival = Rival(SETTINGS["kind"], *paths, BATCHED)
+        self._rival = Rival(SETTINGS["kind"], Path(SETTINGS["folder"]), BATCHED)
 
     def decode_request(self, request: Annotated[bytes, Body()]) -> object:
         return self._rival.decode(request)
