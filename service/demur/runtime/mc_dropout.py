@@ -21,7 +21,9 @@ MEAN = "demur/mean"
 VARIANCE = "demur/variance"
 """The outputs of the graph with dropout and ADF."""
 
-_VALUES_PER_RUN = 2**22
+_VALUES_PER_RUN = 2**20
+"""Of any one tensor. Larger ones fall out of the CPU's cache, and ADF reads each many times."""
+_VALUES_PER_GPU_RUN = 2**22
 _MAX_VALUES = 2**25
 """Beyond this an image's passes are split, at the cost of running the first layers again."""
 
@@ -119,7 +121,8 @@ class MCDropout:
         return _joined(backbone, parts, axis=0)
 
     def _images_per_run(self, passes: int) -> int:
-        rows = _VALUES_PER_RUN // self.settings.largest
+        values = _VALUES_PER_GPU_RUN if self.device.type == "cuda" else _VALUES_PER_RUN
+        rows = values // self.settings.largest
         return max(1, rows // passes)
 
     def _all_passes(self, images: Pixels, noise_std: float, masks: Masks) -> DropoutSamples:
