@@ -174,11 +174,15 @@ def _projection(stored: Tensor, directions: Tensor) -> Tensor:
 
 
 def _distances(products: Tensor, rank: int) -> Tensor:
-    """Return 1 − cosine to each stored vector, from unit vectors' products with `_projection`."""
+    """Return 1 − cosine to each stored vector, from unit vectors' products with `_projection`.
+
+    The products may be overwritten, since in fitting they are a large matrix.
+    """
     if rank == 0:
-        return 1 - products
+        return products.neg_().add_(1)
     squared_lengths = 1 - products[:, :rank].square().sum(1, keepdim=True)
-    return 1 - products[:, rank:] * squared_lengths.clamp(min=1e-6).rsqrt()
+    cosines = products[:, rank:] * squared_lengths.clamp(min=1e-6).rsqrt()
+    return cosines.neg_().add_(1)
 
 
 def _to_nearest(distances: Tensor) -> Tensor:
