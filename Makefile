@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TOOLS := .venv/tools-installed
 CPU_INDEX := https://download.pytorch.org/whl/cpu
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# The tests start many processes, and each would compile the package again without its bytecode.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: serve test test-operations lint hub
 

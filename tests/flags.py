@@ -8,6 +8,7 @@ from PIL import Image
 import demur
 from demur.datasets.example import Example
 from demur.images.augmentation import adjust_levels, as_jpeg
+from demur.uncertainty.ood.kernel import Ranks, Signals, StoredVectors
 
 
 def dead_frames(count, seed=0):
@@ -34,3 +35,13 @@ def exposures(examples, gains):
 def unfamiliar(bundle, examples):
     answers = demur.load(bundle).predict_many(example.source for example in examples)
     return np.mean(["unfamiliar" in answer["reasons"] for answer in answers])
+
+
+def with_light_flag(bundle):
+    """Its flag is of no use, but compressing the real one's vectors is most of a write."""
+    detector = bundle.state.detector
+    stored = vars(detector.score.signals.vectors)
+    vectors = StoredVectors(**{name: rows[:20] for name, rows in stored.items()})
+    score = replace(detector.score, signals=Signals.fit(vectors, Ranks(0, 0, 0)))
+    state = replace(bundle.state, detector=replace(detector, score=score))
+    return replace(bundle, state=state, origin=None)

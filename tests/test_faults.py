@@ -110,8 +110,8 @@ for fatal in itertools.count():
 
 
 @pytest.mark.parametrize("one_step", [True, False])
-def test_a_writer_killed_at_any_step_leaves_a_whole_bundle(mlp_bundle, tmp_path, one_step):
-    folder = shutil.copytree(mlp_bundle, tmp_path / "bundle")
+def test_a_writer_killed_at_any_step_leaves_a_whole_bundle(light_bundle, tmp_path, one_step):
+    folder = shutil.copytree(light_bundle, tmp_path / "bundle")
     script = [sys.executable, "-c", KILLED_WRITER, folder, str(one_step)]
     outcomes = subprocess.check_output(script, text=True).split()
     assert outcomes == sorted(outcomes, reverse=True)

@@ -28,6 +28,7 @@ def test_a_bad_image_fails_alone(digits):
 
 
 @pytest.mark.parametrize("method", ["calibrated", "votes"])
+@pytest.mark.usefixtures("few_stand_ins")
 def test_a_nan_from_the_network_is_never_an_answer(method, mnist, tmp_path):
     model = graph(
         """(float[N, 784] x) => (float[N, 10] y) {

@@ -144,7 +144,8 @@ def test_an_array_of_a_released_score_that_is_too_short_is_named(key, tmp_path):
     assert f"the array {key} is shaped" in refusal_of(tmp_path, arrays | {key: arrays[key][1:]})
 
 
-def test_a_reader_sees_whole_bundles_while_they_are_replaced(folder):
+def test_a_reader_sees_whole_bundles_while_they_are_replaced(light_bundle, tmp_path):
+    folder = shutil.copytree(light_bundle, tmp_path / "copy")
     old = read_bundle(folder)
 
     def rewrite():

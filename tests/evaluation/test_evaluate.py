@@ -89,6 +89,7 @@ def test_a_classifier_has_no_targets(mlp_bundle, capsys):
     assert "--target is for regression" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_reports_are_self_contained_and_labels_stay_text(mlp_onnx, mnist, fashion, tmp_path):
     names = [f"<script>{digit}</script>" for digit in range(10)]
     test = [replace(example, name='"><script>') for example in mnist[2000:]]

@@ -6,6 +6,7 @@ import pytest
 import demur
 from demur.errors import DemurError
 from demur.export.config import CalibrateConfig, ExportConfig, UpdateConfig
+from tests import reuse
 
 
 @pytest.mark.parametrize(
@@ -31,3 +32,9 @@ def test_the_keywords_of_export_have_their_types_and_defaults():
 def test_a_misspelt_keyword_is_named(mlp_onnx, mnist, tmp_path):
     with pytest.raises(DemurError, match="no option 'max_eror'"):
         demur.export_bundle(mlp_onnx, mnist, tmp_path / "bundle", max_eror=0.1)
+
+
+def test_the_same_export_has_the_same_version(mlp_onnx, mlp_bundle, mnist, tmp_path):
+    with reuse.suspended():
+        again = demur.export_bundle(mlp_onnx, mnist[:1000], tmp_path, calibration=mnist[1000:2000])
+    assert again.manifest.version == demur.read_bundle(mlp_bundle).manifest.version

@@ -140,6 +140,7 @@ def test_images_that_were_fitted_on_never_calibrate(calibrate, mnist):
     assert calibrate(unlabelled(mnist[:1000] + mnist[2000:2300])).calibration.images == 300
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_groups_stay_on_one_side_of_exports_split(mlp_onnx, mnist, tmp_path, caplog):
     bursts = [replace(e, group=f"burst {row % 200}") for row, e in enumerate(mnist[1000:2000])]
     manifest = demur.export_bundle(mlp_onnx, bursts, tmp_path / "b", unseen=True).manifest

@@ -9,6 +9,8 @@ from demur.errors import DataError
 from demur.export.checks.classes import candidate_classes, new_classes
 from demur.export.fitting.sets import Sets
 
+pytestmark = pytest.mark.usefixtures("few_stand_ins")
+
 
 def sets_labelled(folder, *labels):
     rows = [f"{row}.png,{label}" for row, label in enumerate(labels * 40)]

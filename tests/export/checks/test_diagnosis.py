@@ -19,6 +19,8 @@ from demur.system.spelling import command_line_spelling
 from tests import networks
 from tests.files import write_folder
 
+pytestmark = pytest.mark.usefixtures("few_stand_ins")
+
 
 @pytest.fixture
 def export(mnist, tmp_path):

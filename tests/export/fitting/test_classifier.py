@@ -10,6 +10,8 @@ from demur.tasks.description import promises
 from demur.uncertainty.optimisation import fit_linear_head
 from examples.mnist import tensors
 
+pytestmark = pytest.mark.usefixtures("few_stand_ins")
+
 
 def test_a_cross_fitted_head_is_that_of_all_of_the_images(cross_fitted_bundle, mlp, mnist):
     bundle = demur.read_bundle(cross_fitted_bundle)

@@ -126,6 +126,7 @@ HALF_PRECISION = """(float16[N, 28, 28] x) => (float[N, 10] y) {
 
 
 @pytest.mark.parametrize("text", [TOKENS_FIRST, FIXED_BATCH, HALF_PRECISION], ids=["a", "b", "c"])
+@pytest.mark.usefixtures("few_stand_ins")
 def test_awkward_graphs_keep_their_logits(mnist, tmp_path, text):
     predictor, images = exported(text, mnist, tmp_path, adf=True), [e.source for e in mnist[:3]]
     plain = predictor.predict_many(images, method="votes", samples=1000)
@@ -134,6 +135,7 @@ def test_awkward_graphs_keep_their_logits(mnist, tmp_path, text):
     assert all(0 < max(a["variance"]["total"]) < 1e-6 for a in filtered)
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_dropout_works_where_adf_has_no_rule(mnist, tmp_path):
     text = TOKENS_FIRST.replace("d = Add(a, c)", "d = Floor(c)")
     with pytest.raises(ModelError, match="Floor node 'd'"):

@@ -88,6 +88,7 @@ def test_foreign_rows_teach_the_flag_and_are_not_calibrated_on(
     assert unfamiliar(tmp_path / "new", fashion[200:]) >= unfamiliar(mlp_bundle, fashion[200:])
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_exposures_of_one_thing_count_once(export, mnist, caplog):
     caplog.set_level("INFO", "demur")
     _, manifest = export(exposures(mnist[1000:1300], (0.7, 0.8, 0.9, 1)))
@@ -95,11 +96,13 @@ def test_exposures_of_one_thing_count_once(export, mnist, caplog):
     assert "of 1200 images are near-duplicates" in caplog.text
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_distinct_digits_are_not_grouped(export, mnist):
     _, manifest = export(mnist[1000:3000])
     assert manifest.calibration.images == 700
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_calibration_images_that_repeat_the_fitted_ones_are_refused_unless_groups_differ(
     export, mnist
 ):
@@ -110,6 +113,7 @@ def test_calibration_images_that_repeat_the_fitted_ones_are_refused_unless_group
     assert export(mnist[:300], apart)[1].calibration.images == 210
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_a_new_heads_tuning_groups_count_as_fitted(export, mnist):
     grouped = [replace(e, group=f"writer {row % 100}") for row, e in enumerate(mnist[1000:3000])]
     bundle, manifest = export(grouped[:1000], new_head=True, max_flagged=0.9)

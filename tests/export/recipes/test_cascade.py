@@ -144,6 +144,7 @@ def test_a_small_network_of_another_size_resizes_the_shared_pixels(mlp, mlp_onnx
     assert right[quick].mean() > 0.96
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_networks_with_different_class_orders_are_refused(mlp, mlp_onnx, mnist, tmp_path):
     reordered = copy.deepcopy(mlp)
     with torch.no_grad():
@@ -182,6 +183,7 @@ def test_without_a_model_demur_keeps_only_what_is_worth_its_time(
     assert stage is None or (first_is_useless and stage.passed_on > 0.5)
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_a_cascade_of_new_heads_is_fitted_again_on_its_own_images(
     weak_onnx, mlp_onnx, mnist, tmp_path
 ):

@@ -15,6 +15,8 @@ from examples.mnist import tensors
 from tests import networks
 from tests.files import write_folder
 
+pytestmark = pytest.mark.usefixtures("few_stand_ins")
+
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
@@ -111,11 +113,6 @@ def test_every_data_form_fits_the_same_covariance(form, mlp_onnx, small_bundle, 
     assert bundle.state.posterior.last.eigenvalues.numpy() == pytest.approx(
         expected, rel=1e-5, abs=1e-6
     )
-
-
-def test_the_same_export_has_the_same_version(mlp_onnx, small_bundle, mnist, tmp_path):
-    again = demur.export_bundle(mlp_onnx, mnist[:200], tmp_path / "b", calibration=mnist[1000:1200])
-    assert again.manifest.version == demur.read_bundle(small_bundle).manifest.version
 
 
 def test_without_unseen_images_it_stops_and_asks(mlp_onnx, mnist, tmp_path):

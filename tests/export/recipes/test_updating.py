@@ -11,6 +11,8 @@ from demur.runtime.devices import CPU
 from demur.uncertainty.laplace.covariance import with_bias
 from examples.mnist import TEST_FILE, TRAINING_FILE
 
+pytestmark = pytest.mark.usefixtures("few_stand_ins")
+
 
 def statistics(bundle):
     posterior = bundle.state.posterior

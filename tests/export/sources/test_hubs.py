@@ -93,6 +93,7 @@ def test_a_folder_of_photos_becomes_a_service_that_refuses_dogs(large_data, tmp_
     assert np.mean(["unfamiliar" in answer["reasons"] for answer in dogs]) > 0.85
 
 
+@pytest.mark.usefixtures("few_stand_ins")
 def test_a_vision_transformer_converts_to_adf_and_runs(mnist, tmp_path):
     shape = {"img_size": 28, "patch_size": 7, "in_chans": 1, "num_classes": 10}
     vit = pytest.importorskip("timm").models.VisionTransformer(

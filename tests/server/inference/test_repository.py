@@ -35,8 +35,8 @@ def versions(server, name="net"):
     return found
 
 
-def test_twenty_swaps_under_load_fail_no_request(live, mlp_bundle):
-    bundle, marks = read_bundle(mlp_bundle), {}
+def test_twenty_swaps_under_load_fail_no_request(live, light_bundle):
+    bundle, marks = read_bundle(light_bundle), {}
     marks[publish(live.folder / "net", bundle, "first").manifest.version] = "first"
     wait_until(lambda: versions(live) == marks.keys())
     with under_load(f"{live.url}/v1/models/net/predict", SEVEN) as answers:
