@@ -1,16 +1,23 @@
 """Servers under test, on loopback."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import psutil
+
+from demur.server.settings import Settings
+
+_BASE_MEGABYTES = 600
+"""What docs/serving.md says that a worker takes beside its models and `--memory-mib`."""
 
 
 @dataclass(frozen=True)
@@ -34,15 +41,52 @@ class Running:
         """Resident, in all of its processes. Pages that they share count in each."""
         return sum(process.memory_info().rss for process in self.processes) / 1e6
 
+    def peak_worker_megabytes(self) -> float:
+        """The most that any of the present workers has ever had resident."""
+        peaks = [0]
+        for worker in self.workers:
+            with suppress(OSError):  # It has just ended.
+                status = Path(f"/proc/{worker.pid}/status").read_text()
+                peaks += map(int, re.findall(r"VmHWM:\s*(\d+) kB", status))
+        return max(peaks) * 1024 / 1e6
+
+
+def documented_megabytes(*bundles: Path) -> float:
+    """Return the most memory that a worker with the default settings should take."""
+    model_bytes = sum(file.stat().st_size for bundle in bundles for file in bundle.iterdir())
+    return _BASE_MEGABYTES + (model_bytes + Settings().memory_mib * 2**20) / 1e6
+
+
+def unprivileged() -> list[str]:
+    """Return what to put before a command so that files' permissions apply to it, even as root."""
+    if os.getuid() != 0:
+        return []
+    return ["setpriv", "--inh-caps=-all", "--bounding-set=-dac_override,-dac_read_search"]
+
 
 @contextmanager
-def running(arguments: list[str], environment: dict[str, str]) -> Iterator[Running]:
+def running(
+    arguments: list[str],
+    environment: dict[str, str],
+    wrapper: Sequence[str] = (),
+    log: Path = Path(os.devnull),
+) -> Iterator[Running]:
+    """Run a Python module that serves HTTP on a free port, until the block ends.
+
+    Args:
+        arguments: The module and its arguments, without `--port`.
+        environment: Variables to add.
+        wrapper: A command that runs the one after it.
+        log: Where the server's output goes.
+    """
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    command = [sys.executable, "-m", *arguments, "--port", str(port)]
-    with subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
+    command = [*wrapper, sys.executable, "-m", *arguments, "--port", str(port)]
+    variables = os.environ | environment
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process,
+    ):
         server = Running(process, port)
         try:
             for _ in range(600):

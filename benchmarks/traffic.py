@@ -6,10 +6,9 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-
-from benchmarks.datasets import BUILD
 
 HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
 _PART = (
@@ -58,12 +57,14 @@ def inferences(files: list[bytes], model: str) -> Load:
 def wrk(url: str, load: Load, connections: int, seconds: int) -> dict[str, float]:
     if not shutil.which("wrk"):
         sys.exit("This benchmark needs wrk: `apt install wrk` or `brew install wrk`.")
-    BUILD.mkdir(exist_ok=True)
-    (file := BUILD / "bodies").write_bytes(b"".join(b"%d\n%s" % (len(b), b) for b in load.bodies))
     options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s"]
     options += [f"-s{Path(__file__).with_name('bodies.lua')}"]
     options += [f"-H{name}: {value}" for name, value in load.headers.items()]
-    output = subprocess.check_output(["wrk", *options, url + load.route, "--", file], text=True)
+    with tempfile.NamedTemporaryFile() as file:
+        file.writelines(b"%d\n%s" % (len(body), body) for body in load.bodies)
+        file.flush()
+        command = ["wrk", *options, url + load.route, "--", file.name]
+        output = subprocess.check_output(command, text=True)
     return json.loads(output.splitlines()[-1])
 
 
@@ -81,13 +82,19 @@ class Client:
     """One connection, opened when it is needed."""
 
     def __init__(self, port: int) -> None:
+        self.own_port: int | None = None
+        """That of the present connection."""
         self._port = port
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     async def send(self, request: bytes) -> None:
-        self._streams = self._streams or await asyncio.open_connection("127.0.0.1", self._port)
+        if self._streams is None:
+            self._streams = await asyncio.open_connection("127.0.0.1", self._port)
+            _, self.own_port = self._streams[1].get_extra_info("sockname")
         writer = self._streams[1]
         for start in range(0, len(request), 2**20):
+            if writer.is_closing():  # uvloop would raise RuntimeError.
+                raise ConnectionResetError
             writer.write(request[start : start + 2**20])
             await writer.drain()
 
@@ -103,3 +110,4 @@ class Client:
         if self._streams:
             self._streams[1].close()
         self._streams = None
+        self.own_port = None
