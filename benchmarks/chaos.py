@@ -7,7 +7,6 @@ no count is lost, and no worker outgrows the documented figure. It needs Linux.
 import argparse
 import asyncio
 import random
-import re
 import shutil
 import sys
 import tempfile
@@ -24,7 +23,7 @@ import psutil
 import uvloop
 
 import demur
-from benchmarks.servers import Running, documented_megabytes, running, unprivileged
+from benchmarks.servers import Running, documented_megabytes, metric_total, running, unprivileged
 from benchmarks.strain import digit_files, phone_photo, photo_bundle, wide_bundle
 from benchmarks.traffic import Client, form, post
 from demur.bundle.locations import artifacts_folder
@@ -198,7 +197,7 @@ class Run:
             group.create_task(self._keep_watching())
         self._disk.mend()
         await self._wait_until_settled()
-        if _total(await self._scrape(), "demur_predictions_total") < self._images:
+        if metric_total(await self._scrape(), "demur_predictions_total") < self._images:
             self.faults["the metrics count fewer answers than were given"] += 1
 
     def _is_on(self) -> bool:
@@ -293,7 +292,7 @@ class Run:
             metrics = await self._scrape()
             if metrics:
                 previous = counted
-                counted = _total(metrics, "demur_requests_total")
+                counted = metric_total(metrics, "demur_requests_total")
                 if counted < previous:
                     self.faults["a counter went back"] += 1
             await self._pause(1)
@@ -318,16 +317,11 @@ class Run:
 
     def _is_settled(self, metrics: str, version: str) -> bool:
         return (
-            _total(metrics, "demur_workers") == self._workers
-            and _total(metrics, "demur_model_info") == 3
-            and _total(metrics, "demur_bundle_rejected") == 0
+            metric_total(metrics, "demur_workers") == self._workers
+            and metric_total(metrics, "demur_model_info") == 3
+            and metric_total(metrics, "demur_bundle_rejected") == 0
             and f'version="{version}"' in metrics
         )
-
-
-def _total(metrics: str, name: str) -> float:
-    values = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", metrics, re.MULTILINE)
-    return sum(map(float, values))
 
 
 def report(run: Run, allowed_megabytes: float) -> None:

@@ -5,6 +5,7 @@ It exits with an error if one of the targets below is missed.
 
 import argparse
 import asyncio
+import gc
 import itertools
 import os
 import statistics
@@ -34,7 +35,7 @@ LEAST_KEPT = 0.8
 SLOWEST_PROBE_MS = 100
 LEAST_BESIDE_A_FLOOD = 0.4
 CONNECTING_SECONDS = 2
-"""How long thousands of clients get to connect. Probes in that time are reported apart."""
+"""How long thousands of clients get to connect. That time is reported apart."""
 
 missed: list[str] = []
 
@@ -85,6 +86,18 @@ def judge_overload(name: str, kept: float, probe_times: list[float]) -> None:
         missed.append(f"{name}: kept {kept:.0%}")
     if max(probe_times) > SLOWEST_PROBE_MS:
         missed.append(f"{name}: /healthz took {max(probe_times):.0f} ms")
+
+
+@dataclass(frozen=True)
+class Clients:
+    """Connections that each send one request after another."""
+
+    name: str
+    load: Load
+    connections: int
+
+    async def rate(self, server: Running, seconds: int) -> dict[str, float]:
+        return await asyncio.to_thread(wrk, server.url, self.load, self.connections, seconds)
 
 
 async def capacity(server: Running, requests: list[bytes], seconds: int) -> float:
@@ -146,16 +159,20 @@ async def many_connections(server: Running, seconds: int) -> None:
     await asyncio.to_thread(wrk, server.url, load, 64, 1)
 
     async def measure(connections: int) -> tuple[float, list[float]]:
-        run = asyncio.create_task(asyncio.to_thread(wrk, server.url, load, connections, seconds))
-        async with probing(server) as all_times:
+        clients = Clients("digits", load, connections)
+        run = asyncio.create_task(clients.rate(server, CONNECTING_SECONDS + seconds + 1))
+        async with probing(server) as early_times:
             await asyncio.sleep(CONNECTING_SECONDS)
-            early = len(all_times)
-            result = await run
-        times = all_times[early:]
-        print(f"digits, {connections} connections: {result['rate']:,.0f}/s, ", end="")
-        print(f"{result['failures']} failed; /healthz {spread(times)}", end="")
-        print(f" (worst {max(all_times[:early]):.0f} ms while they connect)")
-        return result["rate"], times
+        before = await asyncio.to_thread(server.predictions)
+        start = perf_counter()
+        async with probing(server) as times:
+            await asyncio.sleep(seconds)
+        after = await asyncio.to_thread(server.predictions)
+        rate = (after - before) / (perf_counter() - start)
+        result = await run
+        print(f"digits, {connections} connections: {rate:,.0f}/s, {result['failures']} failed")
+        print(f"  /healthz {spread(times)}; worst {max(early_times):.0f} ms while they connect")
+        return rate, times
 
     # The usual rate is measured on both sides, since a machine's speed drifts.
     before, _ = await measure(64)
@@ -163,20 +180,8 @@ async def many_connections(server: Running, seconds: int) -> None:
     after, _ = await measure(64)
     for connections, (rate, times) in crowds.items():
         kept = rate / statistics.mean([before, after])
-        print(f"  {connections} connections kept {kept:.0%}")
+        print(f"{connections} connections kept {kept:.0%}")
         judge_overload(f"{connections} connections", kept, times)
-
-
-@dataclass(frozen=True)
-class Clients:
-    """Connections that each send one request after another."""
-
-    name: str
-    load: Load
-    connections: int
-
-    async def rate(self, server: Running, seconds: int) -> dict[str, float]:
-        return await asyncio.to_thread(wrk, server.url, self.load, self.connections, seconds)
 
 
 def floods() -> list[tuple[Clients, Clients]]:
@@ -335,6 +340,7 @@ def main() -> None:
     options = parser.parse_args()
     workers = "--workers", options.workers
     raise_open_file_limit()
+    gc.freeze()  # Or a probe's time could include this process's walking all that torch imported.
     if "rate" in options.only:
         requests = [post(photo) for photo in web_photos()]
         models = {"ResNet-18": flowers_bundle(), "digits": artifacts_folder() / "digits"}

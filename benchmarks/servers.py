@@ -37,6 +37,11 @@ class Running:
     def processes(self) -> list[psutil.Process]:
         return [psutil.Process(self.process.pid), *self.workers]
 
+    def predictions(self) -> float:
+        """How many images it has answered."""
+        metrics = httpx.get(f"{self.url}/metrics", trust_env=False, verify=False).text
+        return metric_total(metrics, "demur_predictions_total")
+
     def megabytes(self) -> float:
         """Resident, in all of its processes. Pages that they share count in each."""
         return sum(process.memory_info().rss for process in self.processes) / 1e6
@@ -49,6 +54,12 @@ class Running:
                 status = Path(f"/proc/{worker.pid}/status").read_text()
                 peaks += map(int, re.findall(r"VmHWM:\s*(\d+) kB", status))
         return max(peaks) * 1024 / 1e6
+
+
+def metric_total(metrics: str, name: str) -> float:
+    """Return the sum of a metric's series in a scrape."""
+    values = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", metrics, re.MULTILINE)
+    return sum(map(float, values))
 
 
 def documented_megabytes(*bundles: Path) -> float:

@@ -64,7 +64,9 @@ class Application:
         uploads = upload_routes(v1, v2)
         metrics.expect_requests(uploads)
 
-        router = UploadRouter(uploads, fallback=RelativeRedirectMiddleware(self._api))
+        router = UploadRouter(
+            uploads, RelativeRedirectMiddleware(self._api), resources.refusal_brake
+        )
         router.set_models(self.repository.models)
         loader.watch(on_change=router.set_models)
 

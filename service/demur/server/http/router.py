@@ -3,7 +3,6 @@
 FastAPI's middleware and routing cost as much as a small network does, so predictions bypass them.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -14,8 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from demur.errors import DemurError, OverloadedError
 from demur.server.http.prefix import route_path
 from demur.server.http.responses import error_response
-
-_REFUSAL_SECONDS = 0.05
+from demur.server.inference.refusals import RefusalBrake
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -33,11 +31,15 @@ class UploadRouter:
     Args:
         routes: The endpoints by path template, whose only parameter may be a model's `{name}`.
         fallback: The app that has every route, and so also answers for unknown models.
+        brake: What holds back the refusals of an overloaded service.
     """
 
-    def __init__(self, routes: Mapping[str, Endpoint], fallback: ASGIApp) -> None:
+    def __init__(
+        self, routes: Mapping[str, Endpoint], fallback: ASGIApp, brake: RefusalBrake
+    ) -> None:
         self._routes = routes
         self._fallback = fallback
+        self._brake = brake
         self._matches: dict[str, _Match] = {}
 
     def set_models(self, names: Iterable[str]) -> None:
@@ -75,8 +77,7 @@ class UploadRouter:
             if isinstance(error, DemurError):
                 error.detached()  # Or a reference cycle would keep the upload in memory.
         if is_overloaded:
-            # Clients that retry at once would otherwise spend the cores on refusals.
-            await asyncio.sleep(_REFUSAL_SECONDS)
+            await self._brake.hold()
         await response(scope, receive, send)
 
     def _match(self, scope: Scope) -> _Match | None:

@@ -96,6 +96,7 @@ class ModelQueues:
         return AdmissionQueue(batcher, self._resources.settings.queue_seconds)
 
     def _run(self, work: Work, jobs: list[Any]) -> list[Any]:
+        self._resources.refusal_brake.note_batch(self._model)
         health = self._resources.device_health
         try:
             results = work.run(jobs)

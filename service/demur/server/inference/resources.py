@@ -3,6 +3,7 @@
 from demur.server.inference.budget import Budget
 from demur.server.inference.decoders import Decoders
 from demur.server.inference.health import DeviceHealth
+from demur.server.inference.refusals import RefusalBrake
 from demur.server.metrics import Metrics
 from demur.server.settings import Settings
 
@@ -40,6 +41,7 @@ class Resources:
         self.working_memory = _budget(int(_WORKING_SHARE * memory))
         self.decoders = Decoders(threads, self.working_memory)
         self.device_health = DeviceHealth()
+        self.refusal_brake = RefusalBrake()
 
 
 def _budget(capacity: int) -> Budget:

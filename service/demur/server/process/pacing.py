@@ -6,17 +6,19 @@ instead is only the bytes that came.
 """
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 
-_STARTS_PER_TURN = 32
+_SHORT_LINE = 64
+_STARTS_FROM_A_LONG_LINE = 4
+"""Turns cost little, so this hardly slows a flood. But others need several for each request."""
 
 
 class Pacer:
-    """A line of waiting requests for each path. Paths take turns, and so do the models."""
+    """A line of waiting requests for each path, so that one model's flood holds up no other."""
 
     def __init__(self) -> None:
-        self._lines: OrderedDict[bytes, deque[Callable[[], None]]] = OrderedDict()
+        self._lines: dict[bytes, deque[Callable[[], None]]] = {}
 
     def add(self, path: bytes, start: Callable[[], None]) -> None:
         """Call `start` when its turn comes."""
@@ -27,12 +29,12 @@ class Pacer:
         self._lines[path].append(start)
 
     def _take_turn(self) -> None:
-        starts: list[Callable[[], None]] = []
-        while self._lines and len(starts) < _STARTS_PER_TURN:
-            path, line = self._lines.popitem(last=False)
-            starts.append(line.popleft())
-            if line:
-                self._lines[path] = line
+        starts = []
+        for path, line in self._lines.copy().items():
+            if len(line) > _SHORT_LINE:
+                starts += [line.popleft() for _ in range(_STARTS_FROM_A_LONG_LINE)]
+            else:
+                starts += self._lines.pop(path)
         if self._lines:
             asyncio.get_running_loop().call_soon(self._take_turn)
         for start in starts:
