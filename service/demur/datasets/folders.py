@@ -3,8 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -60,27 +59,33 @@ def read_folder(folder: Path, read_table: Reader, exclusions: Exclusions) -> lis
         return label_from(folder, label_files, examples, read_table, exclusions)
 
     _refuse_loose_images(root, files, label_files)
-    layout_doubt = _doubt_about_classes(root, files)
+    inner_folders = _inner_folders(class_folders, root)
+    layout_doubt = _doubt_about_classes(root, class_folders, inner_folders)
+    # Each class folder may be divided, as in cat/train and cat/test.
+    inner_names = set(inner_folders.values())
+    are_divided = len(inner_names) > 1 and set(splits_among(inner_names)) == inner_names
     if root != folder:
         log.info("The folders in %s are taken for the classes.", root)
     examples = []
     for file, name in class_folders.items():
-        doubt = layout_doubt or doubt_about_foreign(name, str(file))
-        label = as_label(name)
-        examples.append(Example(str(file), file, label, doubt=doubt, enclosing_folder=enclosing))
-    return annotate_from(label_files, _with_inner_splits(root, examples), read_table, exclusions)
+        example = Example(
+            name=str(file),
+            source=file,
+            label=as_label(name),
+            doubt=layout_doubt or doubt_about_foreign(name, str(file)),
+            enclosing_folder=enclosing,
+            split=role_of(inner_folders[file]) if are_divided else None,
+        )
+        examples.append(example)
+    return annotate_from(label_files, examples, read_table, exclusions)
 
 
-def _with_inner_splits(root: Path, examples: list[Example]) -> list[Example]:
-    """Give the images their splits, if each class folder is divided as in cat/train, cat/test."""
-    below_classes = [example.files[0].parts[len(root.parts) + 1 :] for example in examples]
-    if any(len(parts) == 1 for parts in below_classes):
-        return examples
-    names = [parts[0] for parts in below_classes]
-    if len(splits_among(set(names))) < len(set(names)):
-        return examples
-    pairs = zip(examples, names, strict=True)
-    return [replace(example, split=role_of(name)) for example, name in pairs]
+def _inner_folders(files: Collection[Path], root: Path) -> dict[Path, str]:
+    """Return the folder that each file is in within its class folder, if all are in one."""
+    depth = len(root.parts) + 1
+    if any(len(file.parent.parts) <= depth for file in files):
+        return {}
+    return {file: file.parts[depth] for file in files}
 
 
 def _top_folder(root: Path, file: Path) -> str:
@@ -162,14 +167,13 @@ def _refuse_loose_images(root: Path, files: Sequence[Path], label_files: Sequenc
     )
 
 
-def _doubt_about_classes(root: Path, files: Sequence[Path]) -> str | None:
+def _doubt_about_classes(
+    root: Path, class_folders: dict[Path, str], inner_folders: dict[Path, str]
+) -> str | None:
     """Return a doubt if the folders all hold the same folders, as splits under any name would."""
     subfolders: dict[str, set[str]] = defaultdict(set)
-    for file in files:
-        folders = file.relative_to(root).parts[:-1]
-        if len(folders) < 2:
-            return None
-        subfolders[folders[0]].add(folders[1])
+    for file, name in inner_folders.items():
+        subfolders[class_folders[file]].add(name)
     if len(subfolders) < 2:
         return None
 

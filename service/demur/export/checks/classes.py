@@ -5,7 +5,6 @@ import re
 
 from demur.datasets.class_names import SYNSET
 from demur.datasets.classes import Classes, possible_names
-from demur.datasets.example import Example
 from demur.datasets.label_text import normalised
 from demur.datasets.labels import FOREIGN, quote_some, usual_spellings
 from demur.errors import DataError
@@ -224,7 +223,7 @@ def _new_names(sets: Sets) -> list[str]:
 
 def _one_spelling_each(sets: Sets) -> set[str]:
     # With their repeats, since the commonest spelling wins.
-    labels = [example.label for example in _examples(sets)]
+    labels = [example.label for example in sets.examples]
     usual = usual_spellings([label for label in labels if label is not None and label != FOREIGN])
     respelt = [label for label, name in usual.items() if label != name]
     if respelt:
@@ -239,7 +238,7 @@ def _one_spelling_each(sets: Sets) -> set[str]:
 
 
 def _refuse_doubtful_labels(sets: Sets) -> None:
-    examples = _examples(sets)
+    examples = sets.examples
     certain = {example.label for example in examples if example.doubt is None}
     for example in examples:
         if example.doubt and example.label not in certain:
@@ -247,7 +246,3 @@ def _refuse_doubtful_labels(sets: Sets) -> None:
                 f"{example.doubt} Otherwise list the classes, one a line, in a file given with "
                 f"{option('labels')}."
             )
-
-
-def _examples(sets: Sets) -> list[Example]:
-    return sets.data + (sets.calibration or [])

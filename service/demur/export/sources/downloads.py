@@ -1,15 +1,15 @@
 """Recognise model files whose download went wrong."""
 
-import json
 import zipfile
 from pathlib import Path
+
+import safetensors
 
 from demur.errors import ModelError
 
 _WEIGHT_SUFFIXES = frozenset({".safetensors", ".bin", ".pth", ".pt"})
 _BYTES_READ = 1024
 _CHARACTERS_SHOWN = 80
-_LENGTH_BYTES = 8  # A safetensors file starts with the length of its header.
 
 
 def check_whole(path: Path) -> None:
@@ -76,16 +76,8 @@ def cut_off_error(path: Path) -> ModelError:
 def _is_cut_safetensors(path: Path) -> bool:
     if path.suffix.lower() != ".safetensors":
         return False
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if header_length > size:
-            return True
-        try:
-            header = json.loads(file.read(header_length))
-            ends = [
-                entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"
-            ]
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return True
-    return bool(_LENGTH_BYTES + header_length + max(ends, default=0) > size)
+    try:
+        with safetensors.safe_open(path, "numpy"):  # It holds the header against the file's size.
+            return False
+    except safetensors.SafetensorError:
+        return True
