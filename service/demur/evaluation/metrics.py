@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # It loads `stats` on first use, which spares every export most of a second.
 from numpy.typing import NDArray
-from scipy import stats
 
 from demur.uncertainty.decision import Floats, Mask
 
@@ -68,7 +68,10 @@ def auroc(negatives: Floats, positives: Floats) -> float | None:
     """Return the chance that a positive scores above a negative, or None without both kinds."""
     if negatives.size == 0 or positives.size == 0:
         return None
-    wins = stats.mannwhitneyu(positives, negatives, method="asymptotic").statistic
+    ascending = np.sort(negatives)
+    below = ascending.searchsorted(positives, "left")
+    below_or_tied = ascending.searchsorted(positives, "right")
+    wins = (below + below_or_tied).sum() / 2
     return float(wins / (len(positives) * len(negatives)))
 
 
@@ -83,5 +86,5 @@ def sign_test(before: Mask, after: Mask, level: float = 0.05) -> bool:
     """Return whether, on the same images, an event has become commoner than chance explains."""
     gained = int(np.sum(after & ~before))
     lost = int(np.sum(before & ~after))
-    p_value = stats.binom.sf(gained - 1, gained + lost, 0.5)
+    p_value = scipy.stats.binom.sf(gained - 1, gained + lost, 0.5)
     return bool(p_value < level)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from scipy import stats
+import scipy  # It loads `stats` on first use, which spares every export most of a second.
 
 from demur.bundle.manifest import Manifest, Record
 from demur.uncertainty.decision import Mask
@@ -54,11 +54,11 @@ class Evidence:
         if faults == 0:
             return 1.0
         if self.calibration_images is None:
-            return float(stats.binom.sf(faults - 1, trials, self.promised))
+            return float(scipy.stats.binom.sf(faults - 1, trials, self.promised))
         # One sound bundle's rate is Beta(k, n + 1 − k), with k at most R (n + 1).
         ranks = self.calibration_images + 1
         rank = self.promised * ranks
-        return float(stats.betabinom.sf(faults - 1, trials, rank, ranks - rank))
+        return float(scipy.stats.betabinom.sf(faults - 1, trials, rank, ranks - rank))
 
     def rules_out_plain_breach(self) -> bool:
         """Return whether twice the promised odds (for a small rate, twice it) are ruled out."""
