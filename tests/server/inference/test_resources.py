@@ -1,6 +1,7 @@
 import asyncio
 import select
 import tracemalloc
+import weakref
 
 import orjson
 import pytest
@@ -119,3 +120,12 @@ def test_batches_of_photos_for_one_model_get_no_other_photo_refused(mlp_bundle, 
             assert server.http.post(f"/v1/models/{name}/predict", content=photo).status_code == 200
         finished, _, _ = select.select([first, second], [], [], 0)
         assert not finished
+
+
+def test_only_the_latest_noise_that_a_caller_asked_for_is_kept(digits):
+    head = digits.task.calibrated.head
+    usual = head.noise()
+    earlier = weakref.ref(head.noise(5000))
+    assert head.noise(5001) is head.noise(5001)
+    assert earlier() is None
+    assert head.noise() is usual

@@ -59,8 +59,14 @@ class BodyReader:
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._watcher.cancel()
         self._claim.release()
-        if self._fault and isinstance(error, asyncio.CancelledError):
-            raise self._fault from error
+        try:
+            if self._fault and isinstance(error, asyncio.CancelledError):
+                raise self._fault from error
+        finally:
+            # Both lead back here through a traceback. Such cycles would keep uploads in memory
+            # until a collection, and make collections long enough to delay a probe.
+            del self._watcher
+            self._fault = None
 
     async def read(self, feed: Callable[[bytes], None]) -> None:
         """Pass each chunk of the body to `feed` as it arrives."""
