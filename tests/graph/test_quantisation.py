@@ -76,3 +76,21 @@ def test_a_product_that_cannot_be_helped_stays_in_float():
     graph = transformer(np.ones(64, np.float32), 100 + normal(64, 64))
     assert quantised_products(graph) == 1
     assert error(graph) < 0.03
+
+
+def test_attention_and_the_patch_embedding_stay_in_float():
+    graph = as_graph(
+        """patches = Conv<strides = [4, 4]>(x, kernels)
+           tokens = Reshape(patches, shape)
+           queries = MatMul(tokens, weights)
+           scores = MatMul(queries, tokens)
+           shares = Softmax(scores)
+           mixed = MatMul(shares, tokens)
+           y = Flatten(mixed)""",
+        kernels=normal(16, 3, 4, 4),
+        shape=np.array([-1, 16, 16]),
+        weights=normal(16, 16),
+    )
+    model = onnx.load_from_string(quantisation.quantised(graph, IMAGES))
+    rounded = [node.input[0] for node in model.graph.node if node.op_type == "QuantizeLinear"]
+    assert rounded == ["demur/scaled/tokens"]

@@ -26,6 +26,7 @@ from demur.graph.rounding import (
     round_convolution,
 )
 from demur.graph.versions import OLDEST_FOR_INT8, with_opset_at_least
+from demur.graph.wiring import varying_tensors
 from demur.runtime.session import Session
 from demur.system.spelling import option
 
@@ -33,10 +34,7 @@ _TRANSFORMER_OPERATORS = frozenset({"LayerNormalization", "Softmax"})
 # A transformer's residual stream has a few huge values, which would leave no bits for the rest.
 _WEIGHTED_LAYERS_ONLY: dict[str, Any] = {
     "op_types_to_quantize": ["Conv", "Gemm", "MatMul"],
-    "extra_options": {
-        "MatMulConstBOnly": True,
-        "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
-    },
+    "extra_options": {"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
 }
 _MEASURED_IMAGES = 32
 _MAX_PRODUCT_ERROR = 0.03
@@ -103,25 +101,37 @@ def _prepare_for_quantiser(model: onnx.ModelProto) -> None:
 
 
 def _write_quantised(model: onnx.ModelProto, images: NDArray[np.uint8], path: Path) -> None:
+    is_transformer = any(node.op_type in _TRANSFORMER_OPERATORS for node in model.graph.node)
     measured = images[:_MEASURED_IMAGES]
-    for layer in measure_layers(model, "Conv", measured):
+    in_float = []
+    convolutions = measure_layers(model, "Conv", measured)
+    if is_transformer and convolutions:
+        # The first one embeds the patches. That is little work, and all else rests on it.
+        in_float.append(convolutions.pop(0).node.name)
+    for layer in convolutions:
         round_convolution(model, layer)
-    sensitive = []
-    restrictions = {}
-    if any(node.op_type in _TRANSFORMER_OPERATORS for node in model.graph.node):
-        sensitive = _balance_products(model, measured)
-        restrictions = _WEIGHTED_LAYERS_ONLY
+    if is_transformer:
+        in_float += _attention_products(model)
+        in_float += _balance_products(model, measured)
+    in_float += [node.name for node in model.graph.node if is_added(node)]
 
-    added = [node.name for node in model.graph.node if is_added(node)]
+    restrictions = _WEIGHTED_LAYERS_ONLY if is_transformer else {}
     quantize_static(
         model,
         path,
         _CalibrationReader(images, batch_size=network_input(model).batch or 1),
         per_channel=True,
         activation_type=QuantType.QUInt8,
-        nodes_to_exclude=added + sensitive,
+        nodes_to_exclude=in_float,
         **restrictions,
     )
+
+
+def _attention_products(model: onnx.ModelProto) -> list[str]:
+    """Name the products without weights. Most of attention's shares would round to zero."""
+    varying = varying_tensors(model)
+    products = [node for node in model.graph.node if node.op_type == "MatMul"]
+    return [node.name for node in products if node.input[1] in varying]
 
 
 def _balance_products(model: onnx.ModelProto, images: NDArray[np.uint8]) -> list[str]:
