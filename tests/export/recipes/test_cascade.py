@@ -4,6 +4,7 @@ import asyncio
 import copy
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ import torch
 import demur
 from demur.errors import DemurError
 from demur.export.recipes.classification import networks as default_networks
+from demur.export.recipes.classification.cascading import quickest_good
 from demur.schema import Options
 from demur.server.inference.resources import Resources
 from demur.server.inference.served_model import ServedModel
@@ -184,6 +186,24 @@ def test_without_a_model_demur_keeps_only_what_is_worth_its_time(
 
 
 @pytest.mark.usefixtures("few_stand_ins")
+@pytest.mark.parametrize(
+    ("accuracies", "flagged", "expected"),
+    [
+        ((0.90, 0.97, 0.97), (0.05, 0.09, 0.10), "cascade"),
+        ((0.97, 0.97, 0.975), (0.04, 0.03, 0.03), "small"),
+        ((0.75, 0.745, 0.745), (0.80, 0.65, 0.73), "cascade"),
+        ((0.80, 0.88, 0.90), (0.50, 0.20, 0.25), "large"),
+    ],
+)
+def test_the_quickest_that_is_not_clearly_worse_is_taken(accuracies, flagged, expected):
+    rows = zip(("small", "cascade", "large"), accuracies, flagged, (1, 5, 20), strict=True)
+    candidates = [
+        SimpleNamespace(name=name, accuracy=right, flagged=share, milliseconds=time)
+        for name, right, share, time in rows
+    ]
+    assert quickest_good(candidates).name == expected
+
+
 def test_a_cascade_of_new_heads_is_fitted_again_on_its_own_images(
     weak_onnx, mlp_onnx, mnist, tmp_path
 ):

@@ -87,15 +87,13 @@ def compare(
 
 
 def quickest_good(candidates: Candidates) -> Candidate:
-    """Return the quickest that is not clearly worse than the most accurate."""
-    best = max(candidates, key=lambda candidate: (candidate.accuracy or 0, -candidate.flagged))
+    """Return the quickest that is not clearly worse than the best, in accuracy and then flags."""
+    least_accuracy = max(each.accuracy or 0 for each in candidates) - _CLEARLY_LESS_ACCURATE
+    accurate = [each for each in candidates if (each.accuracy or 0) >= least_accuracy]
+    most_flagged = min(each.flagged for each in accurate) + _CLEARLY_MORE_FLAGGED
+    good = [each for each in accurate if each.flagged <= most_flagged]
 
-    def is_good(candidate: Candidate) -> bool:
-        lost = (best.accuracy or 0) - (candidate.accuracy or 0)
-        more_flagged = candidate.flagged - best.flagged
-        return lost <= _CLEARLY_LESS_ACCURATE and more_flagged <= _CLEARLY_MORE_FLAGGED
-
-    chosen = min(filter(is_good, candidates), key=lambda candidate: candidate.milliseconds)
+    chosen = min(good, key=lambda each: each.milliseconds)
     log.info("Taking %s.", chosen.name)
     return chosen
 
