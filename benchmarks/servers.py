@@ -116,4 +116,4 @@ def running(
 
 
 def serving(*arguments: object) -> AbstractContextManager[Running]:
-    return running(["demur", "serve", "--drain-seconds", "0", *map(str, arguments)], {})
+    return running(["demur", "serve", *map(str, arguments)], {"DEMUR_DRAIN_SECONDS": "0"})
