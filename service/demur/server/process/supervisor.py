@@ -19,6 +19,7 @@ from ipaddress import ip_address
 import uvloop
 
 from demur.errors import DemurError
+from demur.schema import RuntimeName
 from demur.server.process import listening
 from demur.server.process.channel import Assignment, StartupReport
 from demur.server.process.children import WorkerProcess
@@ -52,6 +53,7 @@ def serve(
     cors_origin: str | Sequence[str] | None = None,
     workers: int | None = None,
     device: str | None = None,
+    runtime: RuntimeName | None = None,
     memory_mib: int | None = None,
     queue_seconds: float | None = None,
     body_seconds: float | None = None,
