@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -79,8 +80,17 @@ def test_a_killed_worker_takes_only_its_own_requests_with_it(lone):
         wait_until(lambda: "A worker ended with status 9 while it started." in lone.log)
         (lone.switches / "cannot-start").unlink()
         assert reply(never_taken_up)[1]["class"] == "7"
+        # The connection would stay open if the replacement had inherited it as well.
+        never_taken_up.shutdown(socket.SHUT_WR)
+        assert never_taken_up.recv(1) == b""
     assert lone.metric("demur_predictions_total") == before + 1
     assert lone.metric("demur_workers") == 1
+
+    # An inherited snapshot would stay in memory long after its version had been replaced.
+    (replacement,) = lone.workers()
+    files = [os.path.realpath(link) for link in Path(f"/proc/{replacement}/fd").iterdir()]
+    assert any("demur-metrics" in file for file in files)
+    assert not any("demur-bundle" in file for file in files)
 
 
 def test_a_worker_whose_device_keeps_failing_turns_unready_and_is_replaced(lone):

@@ -73,5 +73,7 @@ class SnapshotChannel:
                 return sorted(snapshots, key=lambda snapshot: snapshot.read_at, reverse=True)
             folder, version, read_at, sizes = json.loads(message)
             for descriptor in descriptors:  # There is none if this process can open no more files.
+                # Otherwise a worker that is started later would keep it in memory for good.
+                os.set_inheritable(descriptor, False)
                 file = os.fdopen(descriptor, "rb")
                 snapshots.append(Snapshot(Path(folder), version, read_at, sizes, file))

@@ -84,4 +84,9 @@ def receive_connection(channel: socket.socket) -> socket.socket | None:
         raise EOFError from error
     if not message:
         raise EOFError
-    return socket.socket(fileno=descriptors[0]) if descriptors else None
+    if not descriptors:
+        return None
+    connection = socket.socket(fileno=descriptors[0])
+    # Otherwise a worker that is started meanwhile would hold it open for good.
+    connection.set_inheritable(False)
+    return connection
