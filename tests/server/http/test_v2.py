@@ -63,9 +63,12 @@ def test_options_that_add_to_an_answer_add_outputs(server, digits):
         assert outputs["top.spread"][row] == pytest.approx(spreads, abs=1e-5)
 
 
-@pytest.mark.parametrize(("count", "given"), [(2, 2), (99, 10)])
-def test_the_classification_extension_gives_the_likeliest_classes(server, digits, count, given):
-    wanted = {"outputs": [{"name": "pmf", "parameters": {"classification": count}}]}
+@pytest.mark.parametrize(
+    ("parameters", "given"),
+    [({"classification": 2}, 2), ({"classification": 99}, 10), ({"class_count": 3}, 3)],
+)
+def test_the_classification_extension_gives_the_top_classes(server, digits, parameters, given):
+    wanted = {"outputs": [{"name": "pmf", "parameters": parameters}]}
     classes = arrays(server.http.post(INFER, json=request() | wanted))["pmf"]
     assert classes.shape == (2, given)
     for text, candidate in zip(classes[1], digits.predict(FILES[1])["top"], strict=False):

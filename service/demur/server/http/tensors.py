@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import pydantic
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasChoices, BaseModel, ValidationError
 
 from demur.errors import DemurError, UnprocessableError
 from demur.images.data_urls import as_data_url
@@ -51,8 +51,10 @@ class RequestInput(BaseModel):
 
 class OutputParameters(BaseModel):
     binary_data: bool | None = None
-    classification: int = pydantic.Field(default=0, ge=0)
-    """tritonclient's `class_count`."""
+    classification: int = pydantic.Field(
+        default=0, ge=0, validation_alias=AliasChoices("classification", "class_count")
+    )
+    """The protocol's name for what tritonclient calls `class_count`."""
 
 
 class RequestOutput(BaseModel):
