@@ -22,7 +22,7 @@ def show_reduced_decoding() -> None:
         "flowers": _flowers("float32"),
     }
     pairs = {name: (_with_full_decoding(b), Predictor(b)) for name, b in bundles.items()}
-    files = images.web_photos("imagenette/train")[:300] + images.web_photos("imagewoof")[:100]
+    files = images.web_photos("imagenette/train")[:80] + images.web_photos("imagewoof")[:40]
     files += [example.source.read_bytes() for example in _flower_sets()[1]]
     answers = {name: [] for name in pairs}
     for file in images.enlarged(files):
@@ -46,8 +46,7 @@ def _agreement(pairs: list[list[Prediction]]) -> list[str]:
 
 
 def show_int8() -> None:
-    for network in networks.PHOTOS:
-        print(network, demur.read_bundle(networks.bundle(network, "int8")).manifest.quantisation)
+    print(demur.read_bundle(networks.bundle("ResNet-18", "int8")).manifest.quantisation)
     foreign = {
         name: open_set(data_folder() / name)
         for name in ("steel", "imagewoof/val", "imagenette/val")
