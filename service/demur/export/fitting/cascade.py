@@ -1,5 +1,6 @@
 """Decide when a cascade's small network passes an image on to the large one."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +67,6 @@ def choose_confidence(small: Scored, large: Scored) -> float:
     for confidence in _CONFIDENCES:
         sure = is_sure(small, Thresholds(confidence, LEAST_FAMILIARITY))
         further_errors = np.sum(small_errs & sure) - np.sum(large_errs & sure)
-        if further_errors <= _MAX_FURTHER_ERRORS * len(truth):
+        if further_errors <= math.ceil(_MAX_FURTHER_ERRORS * len(truth)):
             break
     return confidence

@@ -10,7 +10,6 @@ from demur.bundle.classification import PAPER_THRESHOLD, FirstStageState
 from demur.evaluation.scoring import Scored
 from demur.export.backbone.timing import milliseconds_an_image
 from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage, choose_confidence
-from demur.export.fitting.tuning import Trial
 from demur.export.recipes.classification.steps import Learnt
 from demur.system.text import percent, table
 from demur.uncertainty.decision import Thresholds
@@ -56,8 +55,8 @@ def compare(
 ) -> Candidates:
     """Make the cascade of two networks that learnt from the same splits, and log how each does."""
     small_name, large_name = names
-    small_answers = small.answers(_choosing_trials(small), device)
-    large_answers = large.answers(_choosing_trials(large), device)
+    small_answers = small.answers(small.choosing, device)
+    large_answers = large.answers(large.choosing, device)
     small_answers = small_answers.select(large_answers.examples)
     large_answers = large_answers.select(small_answers.examples)
 
@@ -96,12 +95,6 @@ def quickest_good(candidates: Candidates) -> Candidate:
     chosen = min(good, key=lambda each: each.milliseconds)
     log.info("Taking %s.", chosen.name)
     return chosen
-
-
-def _choosing_trials(learnt: Learnt) -> list[Trial]:
-    """Held-out images must choose nothing, or no bound would hold on them."""
-    tuned = learnt.tuned
-    return tuned.trials if tuned.cross_fitted else [tuned.tuning]
 
 
 def _log_table(candidates: Candidates) -> None:

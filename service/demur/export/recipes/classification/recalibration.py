@@ -122,8 +122,10 @@ def _recalibrate(
     _check_groups_kept(old, images)
     if _are_its_own_folds(old, images, supply):
         log.info("The head was fitted on all of these images, so it is fitted on them again.")
-        (tuned, flag, splits), first_stage = _learn_again(old, Learner(sets, guarantees, device))
-        supply = splits.supply
+        learnt, first_stage = _learn_again(old, Learner(sets, guarantees, device))
+        tuned = learnt.tuned
+        flag = learnt.flag
+        supply = learnt.splits.supply
     else:
         unseen = unseen_by(fitted.ledger, old.state.detector, images, sets.data)
         tuned = _tune_again(old, fitted, images, unseen, supply, device)

@@ -35,6 +35,8 @@ class Learnt(NamedTuple):
     tuned: TunedClassifier
     flag: CalibratedFlag
     splits: Splits
+    choosing: list[Trial]
+    """Out-of-sample answers that may choose settings. No bound could rest on images that had."""
 
     def answers(self, trials: list[Trial], device: torch.device) -> Scored:
         """Return the answers that new images like those of some trials would get."""
@@ -84,13 +86,24 @@ class Learner:
 
         score = fit_flag(splits.fitting, self.sets.all_foreign, extractor, earlier)
         flag = calibrate_flag(score, unseen, self.guarantees.false_alarm_rate, splits.supply)
-        return Learnt(tuned, flag, splits)
+        return Learnt(tuned, flag, splits, _choosing_trials(network, tuned, splits))
 
     def _split(self, network: UnfittedClassifier, extractor: FeatureExtractor) -> Splits:
         """Run the backbone on the images, screen them, and hold some out if need be."""
         if can_cross_fit(network.weights is None, self.sets, self.guarantees):
             return read_for_cross_fitting(self.sets, network.classes, extractor)
         return hold_out(self.sets, network.classes, extractor)
+
+
+def _choosing_trials(
+    network: UnfittedClassifier, tuned: TunedClassifier, splits: Splits
+) -> list[Trial]:
+    if tuned.cross_fitted:
+        return tuned.trials
+    if network.weights is None or not splits.fitting.unseen:
+        return [tuned.tuning]
+    # These shaped only the covariance, which reads no label.
+    return [tuned.tuning, Trial(tuned.fitted.posterior, splits.fitting.sample)]
 
 
 def write(out: Location, calibrated: CalibratedClassifier) -> ClassifierBundle:
