@@ -87,7 +87,14 @@ class Scored(Scores):
         quick = first.rows(is_sure(first, passing_on)).select(self.examples)
         answered = set(quick.examples)
         passed_on = np.array([example not in answered for example in self.examples], bool)
-        cascade = self.joined([self.rows(passed_on), quick]).select(self.examples)
+        answers = self.joined([self.rows(passed_on), quick]).select(self.examples)
+        # The baselines stay the large network's, which alone serves `method=votes`.
+        cascade = replace(
+            self,
+            ood_score=answers.ood_score,
+            familiarity=answers.familiarity,
+            served=answers.served,
+        )
         return cascade, passed_on
 
     def at(self, gamma: float) -> Self:

@@ -9,7 +9,6 @@ from demur.graph.operators import STANDARD_DOMAINS
 OLDEST_THAT_RUNS = 7
 OLDEST_FOR_INT8 = 13  # The first with a scale for each channel.
 OLDEST_FOR_PASSES = 18
-OLDEST_WITH_ANTIALIASING = 18
 IR_VERSION_WITHOUT_WEIGHT_INPUTS = 4  # Before it, weights had to be listed as inputs too.
 
 

@@ -26,8 +26,6 @@ OUTPUT = "demur/output"
 """The network's own answer, which only a regression's graph has."""
 
 _TRIAL_IMAGES = 6
-_MAX_RUNTIME_ERROR = 0.1
-"""Rounding to bfloat16 moves a layer's values by a few hundredths of their length."""
 
 
 @dataclass(frozen=True)
@@ -161,8 +159,9 @@ class Backbone:
         reference = Session(graph, engine.device.index, engine.threads)
         self.session: BaseSession = reference
         if engine.runtime == "openvino":
-            self.session = OpenVINOSession(graph, engine.threads)
-            self._check_against(reference)
+            session = OpenVINOSession(graph, engine.threads)
+            self._check_agreement(session, reference)
+            self.session = session
 
     def run(self, images: Pixels) -> BackboneOutput:
         """Run the graph on a batch of preprocessed images."""
@@ -172,14 +171,14 @@ class Backbone:
             return self.layout.read(session.run_on_device(images), self._device)
         return self.layout.read(session.run(images), self._device)
 
-    def _check_against(self, reference: Session) -> None:
+    def _check_agreement(self, session: OpenVINOSession, reference: Session) -> None:
         """The bundle was calibrated in onnxruntime, so its rates hold only for the same outputs."""
         pictures = stand_ins([np.zeros(reference.row_shape, np.uint8)], tiny=False)
         images = np.array(list(islice(pictures, _TRIAL_IMAGES)))
-        found = self.layout.read(self.session.run(images))
+        found = self.layout.read(session.run(images))
         error = found.error_from(self.layout.read(reference.run(images)))
-        if not error <= _MAX_RUNTIME_ERROR:
+        if not error <= session.tolerance:
             raise ModelError(
-                f"On trial images, this network's features in {self.session.provider} are "
-                f"{error:.0%} away from onnxruntime's: leave out {option('runtime')}."
+                f"On trial images, this network's features in {session.provider} are "
+                f"{error:.1%} away from onnxruntime's: leave out {option('runtime')}."
             )

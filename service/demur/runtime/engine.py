@@ -40,6 +40,6 @@ def choose_engine(
         return Engine(choose_device(device), threads, runtime)
     if device not in ("auto", "cpu"):
         raise DemurError(
-            f"{option('runtime', runtime)} is for CPUs: leave it out, or {option('device')}."
+            f"{option('runtime', runtime)} is for CPUs, not for {option('device', device)}."
         )
     return Engine(CPU, threads, runtime)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import PIL
 import safetensors.numpy
 
-from demur import __version__
+from demur import images
 from demur.datasets.example import Example
 from demur.datasets.ledger import Digests
 from demur.errors import DemurError
@@ -48,7 +49,7 @@ class FeatureCache:
     def __init__(self, preprocessing: Preprocessing, backbone: Backbone) -> None:
         self._store = DiskCache.of_user()
         self._layout = backbone.layout
-        decoder = (__version__, PIL.__version__, preprocessing)
+        decoder = (_code_of_images(), PIL.__version__, preprocessing)
         self._identity = hashlib.sha256(backbone.graph)
         self._identity.update(repr((decoder, backbone.session.provider)).encode())
 
@@ -104,6 +105,13 @@ class FeatureCache:
     def _columns(self, output: BackboneOutput) -> dict[str, np.ndarray]:
         tensors = self._layout.by_name(output)
         return {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
+
+
+@cache
+def _code_of_images() -> str:
+    """Return a hash of the code that decodes, alters and generates pictures."""
+    files = sorted(Path(images.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _row(columns: Mapping[str, np.ndarray], row: int) -> bytes:

@@ -19,6 +19,9 @@ _CONVERTER = "openvino.tools.ovc"
 class OpenVINOSession(BaseSession):
     """A graph that OpenVINO has compiled for this CPU.
 
+    Attributes:
+        tolerance: How far rounding may take its outputs from float32's, as a share of their length.
+
     Args:
         graph: A serialised ONNX model, which onnxruntime has accepted.
         threads: How many threads one run may use. The default is every usable core.
@@ -44,6 +47,8 @@ class OpenVINOSession(BaseSession):
             ) from error
 
         self.provider = f"OpenVINO ({'bfloat16' if has_bfloat16 else 'float32'})"
+        # Rounding to bfloat16 moves a layer's values by a few hundredths of their length.
+        self.tolerance = 0.1 if has_bfloat16 else 0.01
         self.output_names = [name for output in self._model.outputs for name in output.names]
         batch = self._model.input(0).partial_shape[0]
         self.fixed_batch = batch.get_length() if batch.is_static else None
@@ -72,7 +77,7 @@ def _core() -> Any:
         return import_module("openvino").Core()
     except ImportError as error:
         raise DemurError(
-            f"{option('runtime', 'openvino')} needs OpenVINO: pip install 'demur[openvino]'."
+            f"{option('runtime', 'openvino')} needs demur's `openvino` extra: pip install openvino"
         ) from error
     finally:
         del sys.modules[_CONVERTER]

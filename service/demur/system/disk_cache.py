@@ -36,6 +36,8 @@ SELECT (page_count - freelist_count) * page_size
 FROM pragma_page_count, pragma_freelist_count, pragma_page_size
 """
 
+_unusable_files: set[Path] = set()
+
 log = logging.getLogger("demur")
 
 
@@ -50,7 +52,11 @@ class DiskCache:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._file = folder / _FILE_NAME
         self._max_bytes = max_bytes
-        self.enabled = max_bytes > 0
+
+    @property
+    def enabled(self) -> bool:
+        """Whether it is worth asking."""
+        return self._max_bytes > 0 and self._file not in _unusable_files
 
     @classmethod
     def of_user(cls) -> Self:
@@ -63,7 +69,7 @@ class DiskCache:
         size = os.environ.get(SIZE_VARIABLE) or str(_DEFAULT_MIB)
         if not size.isdecimal():
             raise DemurError(f"{SIZE_VARIABLE} is a whole number of MiB, or 0, not {size!r}.")
-        return cls(Path(folder), int(size) * 2**20)
+        return cls(Path(folder).expanduser(), int(size) * 2**20)
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
         """Return the values of those keys that it has."""
@@ -112,7 +118,7 @@ class DiskCache:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            self.enabled = False
+            _unusable_files.add(self._file)
             log.warning(
                 "Going on without the cache %s (%s). Delete it, or set %s to another folder.",
                 self._file,

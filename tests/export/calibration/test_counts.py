@@ -41,7 +41,7 @@ def test_a_rate_beyond_the_counts_is_refused_at_once_with_the_best_in_reach(
     with pytest.raises(LongPartError):
         run(best)
     with pytest.raises(DataError, match="can promise"):
-        run(0.9 * best)
+        run((0.9 if command == "export" else 0.65) * best)
 
 
 @pytest.mark.parametrize(("share", "text"), [(0.01, "1%"), (0.04191, "4.2%"), (0.2, "20%")])

@@ -13,6 +13,7 @@ import torch
 
 import demur
 from demur.errors import DemurError
+from demur.export.recipes.classification import cascading
 from demur.export.recipes.classification import networks as default_networks
 from demur.export.recipes.classification.cascading import quickest_good
 from demur.schema import Options
@@ -70,10 +71,33 @@ def test_foreign_images_are_accepted_no_more_often(cascade, mlp_bundle, fashion)
     assert flagged.sum() >= by_large.sum()
 
 
+@pytest.mark.parametrize("command", ["export", "calibrate"])
+def test_foreign_examples_that_the_small_network_would_answer_make_it_pass_on_more(
+    command, cascade, weak_onnx, mlp_onnx, mnist, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(cascading, "milliseconds_an_image", lambda *_: 1)
+    mirrored = [
+        replace(e, source=e.source[:, ::-1].copy(), label=None)
+        for e in mnist[2000:]
+        if e.label in "018"
+    ]
+    examples, others = mirrored[::2], mirrored[1::2]
+    if command == "export":
+        options = {"then": mlp_onnx, "calibration": mnist[1000:2000], "foreign": examples}
+        demur.export_bundle(weak_onnx, mnist[:1000], tmp_path, **options)
+        assert "hardly quicker" in caplog.text
+    else:
+        demur.calibrate_bundle(cascade, mnist[1000:2000], tmp_path, foreign=examples)
+    before, after = (column(answers(x, others), "stage") == 1 for x in (cascade, tmp_path))
+    assert after.mean() <= 0.02 < before.mean()
+
+
 def test_evaluation_measures_what_is_served(cascade, mnist):
     evaluation = demur.evaluate_bundle(cascade, mnist[2000:])
     served = column(answers(cascade, mnist[2000:]), "outlier").mean()
     assert evaluation.methods["demur"].flagged == pytest.approx(served, abs=0.002)
+    by_votes = column(answers(cascade, mnist[2000:], method="votes"), "outlier").mean()
+    assert evaluation.methods["votes"].flagged == pytest.approx(by_votes, abs=0.002)
 
 
 def test_a_stated_rate_is_set_on_the_whole(cascade, mnist, tmp_path):
@@ -144,6 +168,7 @@ def test_a_small_network_of_another_size_resizes_the_shared_pixels(mlp, mlp_onnx
     right = column(found, "class") == [example.label for example in mnist[2000:2300]]
     assert quick.mean() > 0.3
     assert right[quick].mean() > 0.96
+    assert "OpenVINO" in demur.load(out, runtime="openvino").hardware  # It agrees.
 
 
 @pytest.mark.usefixtures("few_stand_ins")

@@ -31,7 +31,7 @@ class Runner:
 
     Args:
         bundle: The classifier.
-        device: Where to compute.
+        engine: What runs it.
     """
 
     def __init__(self, bundle: ClassifierBundle, engine: Engine) -> None:

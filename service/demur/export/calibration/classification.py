@@ -24,7 +24,7 @@ from demur.evaluation.metrics import share
 from demur.evaluation.scoring import Scored, Scorer
 from demur.export.calibration.familiarity import CalibratedFlag, warn_of_few_images
 from demur.export.calibration.guarantees import confidence_threshold
-from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage
+from demur.export.fitting.cascade import FittedFirstStage
 from demur.export.fitting.classifier import TunedClassifier
 from demur.export.fitting.dropout import FittedDropout
 from demur.export.fitting.sets import Supply
@@ -65,7 +65,7 @@ def calibrate_classifier(
     scored = as_if_new(one_per_group(scored), flag)
     cascade = None
     if first_stage is not None:
-        scored, cascade = _through_cascade(first_stage, scored, flag.false_alarm_rate)
+        scored, cascade = _through_cascade(first_stage, scored)
     gamma = confidence_threshold(guarantees, scored, tuned.planning, fitted.classes, supply)
     scored = scored.at(gamma)
 
@@ -126,19 +126,14 @@ def as_if_new(scored: Scored, flag: CalibratedFlag) -> Scored:
     return replace(scored, ood_score=test.ood_score, familiarity=test.familiarity)
 
 
-def _through_cascade(
-    stage: FittedFirstStage, large: Scored, false_alarm_rate: float
-) -> tuple[Scored, FirstStage]:
-    # Only the large network calls an image unfamiliar, so its false-alarm rate bounds the whole's.
-    familiarity = max(LEAST_FAMILIARITY, false_alarm_rate)
-    passing_on = ClassifierThresholds(confidence=stage.confidence, familiarity=familiarity)
-    scored, passed_on = large.after_first_stage(stage.answers, passing_on.for_deciding())
+def _through_cascade(stage: FittedFirstStage, large: Scored) -> tuple[Scored, FirstStage]:
+    scored, passed_on = large.after_first_stage(stage.answers, stage.passing_on.for_deciding())
     record = FirstStage(
         layout=stage.backbone.layout,
         fitting=stage.fitting,
         sampling=stage.sampling,
         flag=stage.flag,
-        passing_on=passing_on,
+        passing_on=stage.passing_on,
         passed_on=passed_on.mean(),
     )
     return scored, record

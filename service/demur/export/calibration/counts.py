@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import compress
+from typing import NamedTuple
 
 from demur.bundle.manifest import Guarantees
 from demur.datasets.classes import Classes
@@ -20,28 +21,28 @@ _MARGIN = 1.1
 
 
 def check_counts(
-    guarantees: Guarantees, unseen: Sequence[Example], threshold_images: Sequence[Example]
+    guarantees: Guarantees,
+    unseen: Sequence[Example],
+    threshold_images: Sequence[Example],
+    slack: float = 1,
 ) -> None:
     """Raise DataError if the images are too few for a rate over all classes.
 
     Args:
         guarantees: What must hold.
         unseen: The set that calibrates.
-        threshold_images: The most of it that can set the confidence threshold.
+        threshold_images: Those of it that are likely to set the confidence threshold.
+        slack: How many times as many may do so in the end.
     """
-    supply = _supply(unseen)
     if guarantees.false_alarm_rate is not None:
-        check_rate_in_reach(guarantees.false_alarm_rate, count_groups(unseen), supply)
+        check_rate_in_reach(guarantees.false_alarm_rate, count_groups(unseen), _supply(unseen))
 
-    images = count_groups(threshold_images)
+    trials = _Trials(count_groups(threshold_images), slack, _supply(unseen))
     if guarantees.max_error is not None:
         risk = RISK / 2 if guarantees.max_miss else RISK
-        asked = option("max_error", guarantees.max_error)
-        _check(asked, guarantees.max_error, images, supply, risk)
+        trials.check(option("max_error", guarantees.max_error), guarantees.max_error, risk)
     if guarantees.max_flagged is not None:
-        _check(
-            option("max_flagged", guarantees.max_flagged), guarantees.max_flagged, images, supply
-        )
+        trials.check(option("max_flagged", guarantees.max_flagged), guarantees.max_flagged)
 
 
 def check_class_counts(
@@ -49,8 +50,12 @@ def check_class_counts(
     classes: Classes,
     unseen: Sequence[Example],
     threshold_images: Sequence[Example],
+    slack: float = 1,
 ) -> None:
-    """Raise DataError if one class has too few images for its rate of misses."""
+    """Raise DataError if one class has too few images for its rate of misses.
+
+    The other arguments are those of `check_counts`.
+    """
     if not guarantees.max_miss:
         return
     labels = classes.indices_of(threshold_images)
@@ -58,19 +63,28 @@ def check_class_counts(
     for name, rate in guarantees.max_miss.items():
         members = list(compress(threshold_images, labels == indices[name]))
         if members:  # Otherwise the cause is no count, and is named later.
-            _check(option("max_miss", {name: rate}), rate, count_groups(members), _supply(unseen))
+            trials = _Trials(count_groups(members), slack, _supply(unseen))
+            trials.check(option("max_miss", {name: rate}), rate)
 
 
-def _check(asked: str, rate: float, images: int, supply: Supply, risk: float = RISK) -> None:
-    least = float(upper_bound(0, images, risk))
-    if least <= rate:
-        return
-    needed = math.ceil(math.log(risk) / math.log(1 - rate))
-    raise DataError(
-        f"There are too few calibration images to show {asked} with 95% confidence. {images:,} "
-        f"would set the threshold, which at best can promise {percent_at_least(least)}. "
-        f"{supply.advice(_MARGIN * needed / images)} It takes more if any are answered wrongly."
-    )
+class _Trials(NamedTuple):
+    """The independent images that would test a rate."""
+
+    images: int
+    slack: float
+    supply: Supply
+
+    def check(self, asked: str, rate: float, risk: float = RISK) -> None:
+        if upper_bound(0, self.images * self.slack, risk) <= rate:
+            return
+        least = float(upper_bound(0, self.images, risk))
+        needed = _MARGIN * math.log(risk) / math.log(1 - rate)
+        raise DataError(
+            f"There are too few calibration images to show {asked} with 95% confidence. "
+            f"{self.images:,} would set the threshold, which at best can promise "
+            f"{percent_at_least(least)}. {self.supply.advice(needed / self.images)} It takes more "
+            "if any are answered wrongly."
+        )
 
 
 def _supply(unseen: Sequence[Example]) -> Supply:

@@ -7,6 +7,7 @@ from demur.datasets.classes import Classes
 from demur.errors import ModelError
 
 IMAGENET_CLASSES = 1000
+_HUB_EXTRA = ("torchvision", "timm", "transformers")
 
 
 def import_library(name: str) -> ModuleType:
@@ -14,8 +15,11 @@ def import_library(name: str) -> ModuleType:
     try:
         return import_module(name)
     except ImportError as error:
-        packages = name if name == "torchvision" else f"{name} torchvision"
-        raise ModelError(f"This needs the package {error.name}: pip install {packages}") from error
+        packages = dict.fromkeys([name, *_HUB_EXTRA])
+        raise ModelError(
+            f"This needs the package {error.name}. demur's `hub` extra has all that the model hubs "
+            f"need: pip install {' '.join(packages)}"
+        ) from error
 
 
 def imagenet() -> Classes:

@@ -4,18 +4,17 @@ import logging
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from demur.bundle.classification import PAPER_THRESHOLD, FirstStageState
 from demur.evaluation.scoring import Scored
 from demur.export.backbone.timing import milliseconds_an_image
-from demur.export.fitting.cascade import LEAST_FAMILIARITY, FittedFirstStage, choose_confidence
-from demur.export.recipes.classification.steps import Learnt
+from demur.export.fitting.cascade import FittedFirstStage, choose_thresholds, least_familiarity
+from demur.export.recipes.classification.steps import Learner, Learnt
 from demur.system.text import percent, table
-from demur.uncertainty.decision import Thresholds
 
 _CLEARLY_LESS_ACCURATE = 0.01
 _CLEARLY_MORE_FLAGGED = 0.02
+_HARDLY_QUICKER = 0.9
 
 log = logging.getLogger("demur")
 
@@ -50,16 +49,23 @@ class Candidates(NamedTuple):
     large: Candidate
 
 
-def compare(
-    small: Learnt, large: Learnt, names: tuple[str, str], device: torch.device
-) -> Candidates:
-    """Make the cascade of two networks that learnt from the same splits, and log how each does."""
+def compare(small: Learnt, large: Learnt, names: tuple[str, str], learner: Learner) -> Candidates:
+    """Make the cascade of two networks that learnt from the same splits, and log how each does.
+
+    Args:
+        small: It must not have learnt from the foreign examples, which choose what it passes on.
+        large: The network that answers the rest.
+        names: What the user calls the two.
+        learner: The images and the device that both learnt with.
+    """
+    device = learner.device
     small_name, large_name = names
     small_answers = small.answers(small.choosing, device)
     large_answers = large.answers(large.choosing, device)
     small_answers = small_answers.select(large_answers.examples)
     large_answers = large_answers.select(small_answers.examples)
 
+    familiarity = least_familiarity(large.flag.false_alarm_rate)
     fitted = small.tuned.fitted
     first_stage = FittedFirstStage(
         backbone=fitted.backbone,
@@ -67,15 +73,16 @@ def compare(
         sampling=small.tuned.tempered.sampling,
         flag=small.flag.figures,
         state=FirstStageState(fitted.posterior, small.flag.detector),
-        confidence=choose_confidence(small_answers, large_answers),
+        passing_on=choose_thresholds(small_answers, large_answers, familiarity),
         answers=small.answers(small.tuned.trials, device),
     )
-    passing_on = Thresholds(first_stage.confidence, LEAST_FAMILIARITY)
+    first_stage = first_stage.wary_of(learner.sets.all_foreign, fitted.classes, device)
+    passing_on = first_stage.passing_on.for_deciding()
     answers, passed_on = large_answers.after_first_stage(small_answers, passing_on)
 
     small_time = milliseconds_an_image(fitted.backbone, device)
     large_time = milliseconds_an_image(large.tuned.fitted.backbone, device)
-    name = f"the first, passing {passed_on.mean():.0%} on to the last"
+    name = f"their cascade, which passes on {passed_on.mean():.0%}"
     candidates = Candidates(
         Candidate(small_name, small, None, small_answers, small_time),
         Candidate(name, large, first_stage, answers, small_time + passed_on.mean() * large_time),
@@ -97,10 +104,20 @@ def quickest_good(candidates: Candidates) -> Candidate:
     return chosen
 
 
+def warn_if_useless(candidates: Candidates) -> None:
+    """Say so if a cascade is hardly quicker than its large network."""
+    if candidates.cascade.milliseconds > _HARDLY_QUICKER * candidates.large.milliseconds:
+        log.warning(
+            "The cascade is hardly quicker than %s alone. The first network should be the smaller "
+            "one, and sure of most images.",
+            candidates.large.name,
+        )
+
+
 def _log_table(candidates: Candidates) -> None:
     rows = [("", "right", "flagged", "ms an image")]
     for each in candidates:
-        time = f"{each.milliseconds:.1f}"
+        time = f"{each.milliseconds:.3g}"
         rows.append((each.name, percent(each.accuracy), percent(each.flagged), time))
     log.info("On %d images that each had not seen:", len(candidates.large.answers))
     for line in table(rows).splitlines():

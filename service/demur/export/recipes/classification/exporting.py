@@ -17,10 +17,12 @@ from demur.export.calibration.counts import check_class_counts, check_counts
 from demur.export.calibration.guarantees import check_named_classes, parse_guarantees
 from demur.export.checks.diagnosis import check_answers
 from demur.export.config import ExportConfig
+from demur.export.fitting.cascade import FittedFirstStage
+from demur.export.fitting.classifier import UnfittedClassifier
 from demur.export.fitting.dropout import fit_for_classes
 from demur.export.fitting.sets import Sets, open_sets
 from demur.export.fitting.splits import check_enough_images, likely_threshold_images
-from demur.export.recipes.classification.cascading import compare, quickest_good
+from demur.export.recipes.classification.cascading import compare, quickest_good, warn_if_useless
 from demur.export.recipes.classification.networks import take_networks_apart
 from demur.export.recipes.classification.steps import Learner, Learnt, can_cross_fit, write
 from demur.system.spelling import option
@@ -55,10 +57,7 @@ def export(config: ExportConfig, device: torch.device) -> ClassifierBundle:
 
     first_stage = None
     if small is not None:
-        candidates = compare(learner.learn(small, like=learnt.splits), learnt, names, device)
-        chosen = quickest_good(candidates) if config.model is None else candidates.cascade
-        learnt = chosen.learnt
-        first_stage = chosen.first_stage
+        learnt, first_stage = _add_small_network(small, learnt, names, learner, config)
 
     dropout = None
     if graphs is not None:
@@ -83,6 +82,26 @@ def _open_sets(config: ExportConfig) -> Sets:
             f"{option('expect_accuracy')} is a share, such as 0.9 or 90%, and needs labels."
         )
     return replace(sets, foreign=config.open_foreign(open_set))
+
+
+def _add_small_network(
+    small: UnfittedClassifier,
+    large: Learnt,
+    names: tuple[str, str],
+    learner: Learner,
+    config: ExportConfig,
+) -> tuple[Learnt, FittedFirstStage | None]:
+    """Return the cascade. If the user named no model, either network may do better alone."""
+    untaught = learner.learn(small, like=large.splits, teach_foreign=False)
+    candidates = compare(untaught, large, names, learner)
+    if config.model is not None:
+        warn_if_useless(candidates)
+        return large, candidates.cascade.first_stage
+
+    chosen = quickest_good(candidates)
+    if chosen is candidates.small and learner.sets.all_foreign:
+        return learner.learn(small, like=large.splits), None
+    return chosen.learnt, chosen.first_stage
 
 
 def _outcome(learnt: Learnt, device: torch.device) -> Outcome:

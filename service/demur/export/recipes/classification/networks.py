@@ -9,7 +9,7 @@ import torch
 
 from demur.datasets.class_names import read_names
 from demur.datasets.classes import Classes
-from demur.errors import ModelError
+from demur.errors import DataError, ModelError
 from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.backbone.splitting import headless_network, split_network
 from demur.export.checks.classes import new_classes, trained_classes
@@ -56,7 +56,13 @@ def take_networks_apart(config: ExportConfig, sets: Sets) -> Networks:
     small_source = open_model(first, config.weights)
     large_source = open_model(second, None)
     large = _take_apart(large_source, _options(large_source, config), given_names, config, sets)
-    small = _take_apart_before(large, small_source, config, sets)
+    try:
+        small = _take_apart_before(large, small_source, config, sets)
+    except (DataError, ModelError) as error:
+        raise type(error)(
+            f"The small network {_name(first)} must suit the same images and options as the large "
+            f"one, with the same classes in the same order. {error}"
+        ) from error
     return Networks(large, small, (_name(first), _name(second)))
 
 
@@ -104,6 +110,10 @@ def _take_apart_before(
     large: UnfittedClassifier, source: Source, config: ExportConfig, sets: Sets
 ) -> UnfittedClassifier:
     """Take apart a cascade's small network, so that it reads the large one's pixels."""
+    names = list(large.classes.names)
+    own_names = source.names or names
+    if not config.fits_head and own_names != names and sorted(own_names) == sorted(names):
+        raise ModelError(f"Its own order is {own_names}.")
     shared = large.backbone.preprocessing
     options = _options(source, config)
     own_size = _own_size(source)

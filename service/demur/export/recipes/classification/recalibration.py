@@ -17,14 +17,14 @@ from demur.datasets.ledger import DataLedger, Role
 from demur.datasets.sets import open_set
 from demur.datasets.splits import count_groups
 from demur.errors import DataError
-from demur.evaluation.scoring import Scored, Scorer
+from demur.evaluation.scoring import Scored
 from demur.export.backbone.feature_graph import FeatureGraph
 from demur.export.calibration.classification import CalibratedClassifier, calibrate_classifier
 from demur.export.calibration.counts import check_class_counts, check_counts
 from demur.export.calibration.familiarity import recalibrate_flag
 from demur.export.calibration.guarantees import check_named_classes, parse_guarantees
 from demur.export.config import CalibrateConfig, UpdateConfig
-from demur.export.fitting.cascade import FittedFirstStage
+from demur.export.fitting.cascade import FittedFirstStage, answer_by, least_familiarity
 from demur.export.fitting.classifier import (
     FittedClassifier,
     TunedClassifier,
@@ -38,6 +38,7 @@ from demur.export.fitting.sets import Sets, Supply, familiar_rows
 from demur.export.fitting.splits import (
     FEWEST_CALIBRATION_IMAGES,
     draw_tuning,
+    likely_threshold_images,
     read_for_calibration,
     unseen_by,
 )
@@ -47,8 +48,6 @@ from demur.export.recipes.classification.steps import Learner, Learnt, write
 from demur.runtime.devices import to_device
 from demur.runtime.features import FeatureExtractor, FeatureSet
 from demur.system.spelling import option
-from demur.tasks.classification.head import LaplaceHead
-from demur.uncertainty.decision import Thresholds
 from demur.uncertainty.laplace.curvature import Curvature
 
 _REGROUPING_ALLOWED = 1.1
@@ -66,6 +65,7 @@ def calibrate(
     sets = Sets(examples, None, config.open_foreign(open_set))
     guarantees = parse_guarantees(config, old.manifest.targets)
     fitted = FittedClassifier.of(old)
+    _check_rates(guarantees, fitted.classes, sets.data)
     extractor = fitted.backbone.extractor(device)
     return write(config.out, _recalibrate(old, fitted, extractor, sets, guarantees, device))
 
@@ -90,6 +90,7 @@ def update(old: ClassifierBundle, config: UpdateConfig, device: torch.device) ->
         raise DataError(
             f"The probabilities must be tuned again, so {option('calibration')} needs labels."
         )
+    _check_rates(guarantees, fitted.classes, unseen.data)
 
     extractor = fitted.backbone.extractor(device)
     precise = to_device(fitted.posterior, device, torch.float64)
@@ -106,6 +107,16 @@ def update(old: ClassifierBundle, config: UpdateConfig, device: torch.device) ->
     return write(config.out, _recalibrate(old, fitted, extractor, unseen, guarantees, device))
 
 
+def _check_rates(guarantees: Guarantees, classes: Classes, examples: list[Example]) -> None:
+    """Refuse at once what the counts rule out."""
+    check_named_classes(guarantees, classes)
+    likely = likely_threshold_images(Sets([], examples)) if guarantees.chooses_gamma else []
+    # How many of them tune depends on which did so before, which shows only once they are read.
+    slack = len(examples) / max(1, len(likely))
+    check_counts(guarantees, examples, likely, slack)
+    check_class_counts(guarantees, classes, examples, likely, slack)
+
+
 def _recalibrate(
     old: ClassifierBundle,
     fitted: FittedClassifier,
@@ -114,10 +125,6 @@ def _recalibrate(
     guarantees: Guarantees,
     device: torch.device,
 ) -> CalibratedClassifier:
-    check_named_classes(guarantees, fitted.classes)
-    # Images that tuned the bundle before may all be elsewhere, so any of these may set thresholds.
-    check_counts(guarantees, sets.data, threshold_images=sets.data)
-    check_class_counts(guarantees, fitted.classes, sets.data, threshold_images=sets.data)
     images, supply = read_for_calibration(sets.data, fitted.classes, extractor)
     _check_groups_kept(old, images)
     if _are_its_own_folds(old, images, supply):
@@ -131,7 +138,9 @@ def _recalibrate(
         tuned = _tune_again(old, fitted, images, unseen, supply, device)
         rate = guarantees.false_alarm_rate
         flag = recalibrate_flag(old, unseen, sets.all_foreign, extractor, rate, supply)
-        first_stage = _keep_first_stage(old, unseen.examples, device)
+        first_stage = _keep_first_stage(
+            old, unseen.examples, sets.all_foreign, flag.false_alarm_rate, device
+        )
 
     dropout = FittedDropout.of(old)
     bundle, scored = calibrate_classifier(
@@ -198,13 +207,20 @@ def _learn_again(old: ClassifierBundle, learner: Learner) -> tuple[Learnt, Fitte
 
     backbone = FeatureGraph(stage.graph, manifest.input, stage.settings.layout)
     network = UnfittedClassifier(backbone, classes, stage.settings.fitting.covariance, None)
-    small = learner.learn(network, like=learnt.splits, earlier=stage.state.detector.score)
-    candidates = compare(small, learnt, ("the small network", "the large network"), learner.device)
-    return learnt, candidates.cascade.first_stage
+    small = learner.learn(network, like=learnt.splits, teach_foreign=False)
+    candidates = compare(small, learnt, ("the small network", "the large network"), learner)
+    first_stage = candidates.cascade.first_stage
+    assert first_stage is not None
+    # Foreign examples that were given before may have raised this, and are no longer at hand.
+    return learnt, first_stage.passing_on_up_to(stage.settings.passing_on.familiarity)
 
 
 def _keep_first_stage(
-    old: ClassifierBundle, unseen: list[Example], device: torch.device
+    old: ClassifierBundle,
+    unseen: list[Example],
+    foreign: list[Example],
+    false_alarm_rate: float,
+    device: torch.device,
 ) -> FittedFirstStage | None:
     """Return a cascade's small network as it is, with its answers for some new images."""
     stage = first_stage_of(old)
@@ -213,19 +229,17 @@ def _keep_first_stage(
     manifest = old.manifest
     graph, settings, state = stage
     backbone = FeatureGraph(graph, manifest.input, settings.layout)
-    head = LaplaceHead(state.posterior, settings.sampling, device)
-    temperature = manifest.calibration.softmax_temperature
-    scorer = Scorer(head, state.detector, Thresholds(), manifest.classes, temperature)
-    chunks = backbone.extractor(device).stream(unseen, "First stage")
-    return FittedFirstStage(
+    first_stage = FittedFirstStage(
         backbone=backbone,
         fitting=settings.fitting,
         sampling=settings.sampling,
         flag=settings.flag,
         state=state,
-        confidence=settings.passing_on.confidence,
-        answers=scorer.score_stream(unseen, chunks),
+        passing_on=settings.passing_on,
+        answers=answer_by(backbone, state, settings.sampling, manifest.classes, unseen, device),
     )
+    first_stage = first_stage.passing_on_up_to(least_familiarity(false_alarm_rate))
+    return first_stage.wary_of(foreign, manifest.classes, device)
 
 
 def _tune_again(

@@ -64,6 +64,7 @@ class Learner:
         network: UnfittedClassifier,
         like: Splits | None = None,
         earlier: OODScore | None = None,
+        teach_foreign: bool = True,
     ) -> Learnt:
         """Fit and tune the last layers, and fit and calibrate the flag.
 
@@ -71,6 +72,7 @@ class Learner:
             network: The parts.
             like: Another network's splits, if this one is to be compared with it.
             earlier: A score of the same backbone, whose foreign examples are to be kept.
+            teach_foreign: Whether the flag learns from the foreign examples.
         """
         extractor = network.backbone.extractor(self.device)
         splits = self._split(network, extractor) if like is None else like.seen_by(extractor)
@@ -84,7 +86,8 @@ class Learner:
             leaked = ledger.overlaps(splits.held_out, Role.FITTING)
             unseen = splits.held_out.rows(~leaked | ledger.overlaps(splits.held_out, Role.TUNING))
 
-        score = fit_flag(splits.fitting, self.sets.all_foreign, extractor, earlier)
+        foreign = self.sets.all_foreign if teach_foreign else []
+        score = fit_flag(splits.fitting, foreign, extractor, earlier)
         flag = calibrate_flag(score, unseen, self.guarantees.false_alarm_rate, splits.supply)
         return Learnt(tuned, flag, splits, _choosing_trials(network, tuned, splits))
 
