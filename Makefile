@@ -6,13 +6,16 @@ CPU_INDEX := https://download.pytorch.org/whl/cpu
 # The tests start many processes, and each would compile the package again without its bytecode.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test test-operations lint hub
+.PHONY: serve test test-slow test-operations lint hub
 
 serve: $(INSTALLED)
 	$(BIN)/demur serve
 
 test: $(TOOLS)
-	$(PYTEST)
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(TOOLS)
+	$(PYTEST) -m slow
 
 test-operations: $(TOOLS)
 	$(BIN)/pip install --quiet --editable '.[operations]'

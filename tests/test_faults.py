@@ -21,6 +21,8 @@ from tests import networks
 from tests.files import encoded
 from tests.serving import Server
 
+pytestmark = pytest.mark.slow
+
 WHITE = np.full((28, 28), 255, np.uint8)
 
 

@@ -17,6 +17,8 @@ from tests.conftest import DATA
 from tests.files import encoded
 from tests.serving import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 BOOT = artifacts_folder() / "samples/boot.png"
 RELEASED_HEADER = "path,label,predicted,confidence,reasons,familiarity,version,time,request_id"
 LIMIT = 20_000

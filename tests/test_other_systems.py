@@ -6,8 +6,12 @@ This shows that nothing on their path needs POSIX. It is not a test on Windows.
 import subprocess
 import sys
 
+import pytest
+
 from demur.bundle.locations import artifacts_folder
 from tests.files import write_folder
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import os, signal, stat, sys

@@ -7,6 +7,8 @@ import pytest
 
 from tests.serving import Server
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 

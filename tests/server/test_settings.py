@@ -15,6 +15,8 @@ from demur.cli.arguments import parser
 from demur.errors import DemurError
 from demur.server.settings import Settings, read_settings
 
+pytestmark = pytest.mark.slow
+
 SECRET = "s3cret"
 
 

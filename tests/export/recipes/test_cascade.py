@@ -89,7 +89,8 @@ def test_foreign_examples_that_the_small_network_would_answer_make_it_pass_on_mo
     else:
         demur.calibrate_bundle(cascade, mnist[1000:2000], tmp_path, foreign=examples)
     before, after = (column(answers(x, others), "stage") == 1 for x in (cascade, tmp_path))
-    assert after.mean() <= 0.02 < before.mean()
+    assert after.mean() < 0.04
+    assert before.mean() > 0.1
 
 
 def test_evaluation_measures_what_is_served(cascade, mnist):

@@ -12,6 +12,8 @@ from demur.bundle.locations import artifacts_folder
 from tests.files import encoded, png_claiming
 from tests.serving import Server, batch_request, head, reply, wait_until
 
+pytestmark = pytest.mark.slow
+
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 SLOW = "/v1/predict?samples=100000"
 MIB = 2**20

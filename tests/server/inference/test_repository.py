@@ -8,6 +8,8 @@ from demur.bundle.locations import artifacts_folder
 from demur.bundle.store import read_bundle, write_bundle
 from tests.serving import Server, under_load, wait_until
 
+pytestmark = pytest.mark.slow
+
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 
 

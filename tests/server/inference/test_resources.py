@@ -20,6 +20,8 @@ from demur.server.settings import Settings
 from tests.files import encoded
 from tests.serving import Server, batch_request, wait_until
 
+pytestmark = pytest.mark.slow
+
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 
 

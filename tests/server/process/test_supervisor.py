@@ -14,6 +14,8 @@ import pytest
 from demur.bundle.locations import artifacts_folder
 from tests.serving import Server, head, wait_until
 
+pytestmark = pytest.mark.slow
+
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
