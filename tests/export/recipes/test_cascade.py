@@ -213,19 +213,23 @@ def test_without_a_model_demur_keeps_only_what_is_worth_its_time(
 
 @pytest.mark.usefixtures("few_stand_ins")
 @pytest.mark.parametrize(
-    ("accuracies", "flagged", "expected"),
+    ("accuracies", "errors", "flagged", "expected"),
     [
-        ((0.90, 0.97, 0.97), (0.05, 0.09, 0.10), "cascade"),
-        ((0.97, 0.97, 0.975), (0.04, 0.03, 0.03), "small"),
-        ((0.75, 0.745, 0.745), (0.80, 0.65, 0.73), "cascade"),
-        ((0.80, 0.88, 0.90), (0.50, 0.20, 0.25), "large"),
+        ((0.90, 0.97, 0.97), (0.01, 0.01, 0.01), (0.05, 0.09, 0.10), "cascade"),
+        ((0.97, 0.97, 0.975), (0.01, 0.01, 0.01), (0.04, 0.03, 0.03), "small"),
+        ((0.97, 0.97, 0.975), (0.02, 0.01, 0.01), (0.01, 0.04, 0.04), "cascade"),
+        ((0.75, 0.745, 0.745), (0.01, 0.01, 0.01), (0.80, 0.65, 0.73), "cascade"),
+        ((0.80, 0.88, 0.90), (0.01, 0.01, 0.01), (0.50, 0.20, 0.25), "large"),
     ],
 )
-def test_the_quickest_that_is_not_clearly_worse_is_taken(accuracies, flagged, expected):
-    rows = zip(("small", "cascade", "large"), accuracies, flagged, (1, 5, 20), strict=True)
+def test_the_quickest_that_is_not_clearly_worse_is_taken(accuracies, errors, flagged, expected):
+    names = ("small", "cascade", "large")
+    rows = zip(names, accuracies, errors, flagged, (1, 5, 20), strict=True)
     candidates = [
-        SimpleNamespace(name=name, accuracy=right, flagged=share, milliseconds=time)
-        for name, right, share, time in rows
+        SimpleNamespace(
+            name=name, accuracy=right, wrongly_accepted=wrong, flagged=share, milliseconds=time
+        )
+        for name, right, wrong, share, time in rows
     ]
     assert quickest_good(candidates).name == expected
 

@@ -16,7 +16,7 @@ from demur.images.preprocessing import Preprocessing
 from demur.runtime.backbone import Backbone
 from demur.uncertainty.laplace.posterior import linear
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 RANDOM = np.random.default_rng(0)
 PHOTOS = [
     Image.fromarray(RANDOM.integers(0, 256, (6, 6, 3), np.uint8)).resize(size, Image.BICUBIC)

@@ -16,7 +16,7 @@ from tests.serving import UNPRIVILEGED, Server, wait_until
 DIGITS = artifacts_folder() / "digits"
 SEVEN = (artifacts_folder() / "samples/seven.png").read_bytes()
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,7 @@ from demur.uncertainty.decision import Thresholds
 _LEAST_FAMILIARITY = 0.1
 """Nearly all of the foreign images that a flag misses lie below this, so those are passed on."""
 _CONFIDENCES = (PAPER_THRESHOLD, 0.93, 0.95, 0.97, 0.98, 0.99, 0.995, 0.999, 1.0)
-_MAX_FURTHER_ERRORS = 0.005
+_MAX_FURTHER_ERRORS = 0.002
 """The share of all images that may be accepted wrongly because the small network answered."""
 _MAX_FOREIGN_ANSWERED = 0.005
 _CHANCE_DISAGREEMENTS = 3
@@ -117,9 +117,11 @@ def choose_thresholds(small: Scored, large: Scored, familiarity: float) -> Class
     truth = np.where(large.labels == UNLABELLED, guesses, large.labels)
     small_errs = small_guesses != truth
     large_errs = (guesses != truth) & ~large.at(PAPER_THRESHOLD).flagged
+    # One is always allowed, since it may be a wrong label.
+    allowed = max(1, _MAX_FURTHER_ERRORS * len(truth))
     for confidence in _CONFIDENCES:
         sure = is_sure(small, Thresholds(confidence, familiarity))
         further_errors = np.sum(small_errs & sure) - np.sum(large_errs & sure)
-        if further_errors <= math.ceil(_MAX_FURTHER_ERRORS * len(truth)):
+        if further_errors <= allowed:
             break
     return ClassifierThresholds(confidence=confidence, familiarity=familiarity)

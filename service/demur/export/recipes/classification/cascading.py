@@ -1,6 +1,7 @@
 """Put a small network before a large one, or choose the quickest of the two and their cascade."""
 
 import logging
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from demur.export.recipes.classification.steps import Learner, Learnt
 from demur.system.text import percent, table
 
 _CLEARLY_LESS_ACCURATE = 0.01
+_CLEARLY_LESS_SAFE = 0.005
 _CLEARLY_MORE_FLAGGED = 0.02
 _HARDLY_QUICKER = 0.9
 
@@ -39,6 +41,13 @@ class Candidate(NamedTuple):
     def flagged(self) -> float:
         """The share of the images that are flagged at the usual threshold."""
         return float(self.answers.at(PAPER_THRESHOLD).flagged.mean())
+
+    @property
+    def wrongly_accepted(self) -> float | None:
+        """The share of all images that get a wrong answer and no flag, if there are labels."""
+        if not self.answers.all_labelled:
+            return None
+        return float(self.answers.at(PAPER_THRESHOLD).accepted_errors.sum() / len(self.answers))
 
 
 class Candidates(NamedTuple):
@@ -93,12 +102,10 @@ def compare(small: Learnt, large: Learnt, names: tuple[str, str], learner: Learn
 
 
 def quickest_good(candidates: Candidates) -> Candidate:
-    """Return the quickest that is not clearly worse than the best, in accuracy and then flags."""
-    least_accuracy = max(each.accuracy or 0 for each in candidates) - _CLEARLY_LESS_ACCURATE
-    accurate = [each for each in candidates if (each.accuracy or 0) >= least_accuracy]
-    most_flagged = min(each.flagged for each in accurate) + _CLEARLY_MORE_FLAGGED
-    good = [each for each in accurate if each.flagged <= most_flagged]
-
+    """Return the quickest that is not clearly worse than the best, by each measure in turn."""
+    good = _nearly_least(candidates, lambda each: -(each.accuracy or 0), _CLEARLY_LESS_ACCURATE)
+    good = _nearly_least(good, lambda each: each.wrongly_accepted or 0, _CLEARLY_LESS_SAFE)
+    good = _nearly_least(good, lambda each: each.flagged, _CLEARLY_MORE_FLAGGED)
     chosen = min(good, key=lambda each: each.milliseconds)
     log.info("Taking %s.", chosen.name)
     return chosen
@@ -114,11 +121,19 @@ def warn_if_useless(candidates: Candidates) -> None:
         )
 
 
+def _nearly_least(
+    candidates: Sequence[Candidate], measure: Callable[[Candidate], float], margin: float
+) -> list[Candidate]:
+    least = min(map(measure, candidates))
+    return [each for each in candidates if measure(each) <= least + margin]
+
+
 def _log_table(candidates: Candidates) -> None:
-    rows = [("", "right", "flagged", "ms an image")]
+    rows: list[Sequence[str]] = [("", "right", "wrong but accepted", "flagged", "ms an image")]
     for each in candidates:
         time = f"{each.milliseconds:.3g}"
-        rows.append((each.name, percent(each.accuracy), percent(each.flagged), time))
+        shares = (each.accuracy, each.wrongly_accepted, each.flagged)
+        rows.append((each.name, *map(percent, shares), time))
     log.info("On %d images that each had not seen:", len(candidates.large.answers))
     for line in table(rows).splitlines():
         log.info("%s", line)
