@@ -4,7 +4,6 @@ import argparse
 import sys
 
 from benchmarks.speed import agreement, cascades, images, offline, runtimes, serving, stage
-from benchmarks.speed.rivals import DRAFTED, PLAIN
 from benchmarks.speed.serving import digit_case, photo_case
 
 PARTS = {
@@ -16,9 +15,7 @@ PARTS = {
     "photos": lambda rounds: serving.show(
         photo_case("ResNet-18", images.web_photos(), 8, routes=True), rounds
     ),
-    "camera": lambda rounds: serving.show(
-        photo_case("ResNet-18", images.camera_photos(), 8, kinds=(PLAIN, DRAFTED)), rounds
-    ),
+    "camera": serving.show_camera_photos,
     "vit": lambda rounds: serving.show(photo_case("ViT-B", images.web_photos(), 15), rounds),
     "default": cascades.show_new_heads,
     "trained": cascades.show_trained,

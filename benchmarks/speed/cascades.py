@@ -1,26 +1,19 @@
-"""The default bundle and a cascade of trained classifiers, beside mosec with the large network.
+"""The default bundle and a cascade of trained classifiers, beside mosec with the large network."""
 
-Each contender answers a fixed set of images over HTTP, and is timed until its last answer. A run of
-a fixed length would flatter a cascade, whose hard images are the ones still waiting at the end.
-"""
-
-import asyncio
 from pathlib import Path
 from statistics import geometric_mean, median
-from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
-import orjson
 
 import demur
 from benchmarks.datasets import data_folder, png
 from benchmarks.flag.photo_sets import foreign_images, photos
-from benchmarks.speed import networks
-from benchmarks.speed.contenders import Tuning, demur_on, its_turn, peer
+from benchmarks.speed import networks, races
+from benchmarks.speed.contenders import Tuning, demur_on, peer
 from benchmarks.speed.figures import spread
 from benchmarks.speed.rivals import PLAIN
-from benchmarks.traffic import Client, post, raw
+from benchmarks.traffic import raw
 from demur.datasets.example import Example
 from demur.datasets.sets import open_set
 from demur.evaluation.scoring import Scored, Scorer
@@ -36,7 +29,6 @@ _UNSEEN = 300
 _STRAYS = 4
 _FOREIGN = 60
 _PEER_IMAGES = 48
-_CONNECTIONS = 8
 _SMALL = "timm:mobilenetv3_large_100.ra_in1k"
 
 
@@ -159,38 +151,13 @@ def _race(
     bundle: Path, large: str, files: list[bytes], rounds: int
 ) -> tuple[list[float], list[float], list[dict]]:
     """Return demur's rates, mosec's, and demur's replies."""
-    ours = demur_on(bundle, {"raw": raw(files)})
-    theirs = peer("mosec", PLAIN, large, files, Tuning((_CONNECTIONS,)))
-    our_rates = []
-    their_rates = []
-    with ours.started(warm_seconds=1) as our_server, theirs.started(warm_seconds=1) as their_server:
-        for _ in range(rounds):
-            with its_turn(our_server):
-                rate, replies = asyncio.run(answer_all(our_server.port, "/v1/predict", files))
-                our_rates.append(rate)
-            with its_turn(their_server):
-                some = files[:_PEER_IMAGES]  # Each costs it the same.
-                rate, _ = asyncio.run(answer_all(their_server.port, "/predict", some))
-                their_rates.append(rate)
-    return our_rates, their_rates, replies
-
-
-async def answer_all(port: int, route: str, files: list[bytes]) -> tuple[float, list[dict]]:
-    """Return how many of some files a server answers in a second, and its replies in order."""
-    replies: dict[int, bytes] = {}
-    remaining = iter(enumerate(files))
-
-    async def send() -> None:
-        client = Client(port)
-        for row, file in remaining:
-            status, replies[row] = await client.ask(post(file, route))
-            assert status == 200, replies[row]
-        client.close()
-
-    started = perf_counter()
-    await asyncio.gather(*(send() for _ in range(_CONNECTIONS)))
-    rate = len(files) / (perf_counter() - started)
-    return rate, [orjson.loads(replies[row]) for row in range(len(files))]
+    some = files[:_PEER_IMAGES]  # Each costs the peer the same.
+    contenders = [
+        demur_on(bundle, {"raw": raw(files)}),
+        peer("mosec", PLAIN, large, some, Tuning(())),
+    ]
+    ours, theirs = races.race(contenders, rounds)
+    return ours.rates, theirs.rates, ours.replies
 
 
 def exported(name: str, model: str | None, given: list[Example], **options: object) -> Path:

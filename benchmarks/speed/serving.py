@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 import demur
-from benchmarks.speed import images, networks
+from benchmarks.speed import images, networks, races
 from benchmarks.speed.contenders import (
     WORKERS,
     Contender,
@@ -26,7 +26,7 @@ from benchmarks.speed.contenders import (
     textbook,
 )
 from benchmarks.speed.figures import spread
-from benchmarks.speed.rivals import BOTH, LAPLACE, PLAIN
+from benchmarks.speed.rivals import BOTH, DRAFTED, LAPLACE, PLAIN
 from benchmarks.traffic import forms, inferences, raw, wrk
 from demur.images.streaming import batch_size
 from demur.runtime.session import Session
@@ -53,26 +53,34 @@ def digit_case(network: str) -> Case:
     peers = [
         peer(server, kind, network, files, tuning)
         for server, tunings in _FOR_DIGITS.items()
-        for kind in (BOTH, LAPLACE)
+        for kind in (BOTH, DRAFTED, LAPLACE)
         for tuning in tunings
     ]
     return Case([_every_route(bundle, files, 32), *peers, textbook(bundle, files)], seconds=2)
 
 
-def photo_case(
-    network: str,
-    files: list[bytes],
-    seconds: int,
-    routes: bool = False,
-    kinds: tuple[str, ...] = (PLAIN,),
-) -> Case:
+def photo_case(network: str, files: list[bytes], seconds: int, routes: bool = False) -> Case:
     bundle, loads = networks.bundle(network), {"raw": raw(files)}
     exact = _every_route(bundle, files, 4) if routes else demur_on(bundle, loads)
     int8 = demur_on(networks.bundle(network, "int8"), loads, "demur, int8")
     tunings = _BATCHED if network == "ResNet-18" else _UNBATCHED  # A ViT gains nothing by batches.
-    peers = [peer("mosec", kind, network, files, tuning) for kind in kinds for tuning in tunings]
+    peers = [peer("mosec", PLAIN, network, files, tuning) for tuning in tunings]
     peers += [peer("LitServe", PLAIN, network, files, tuning) for tuning in _UNBATCHED]
     return Case([exact, int8, *peers], seconds, (bundle, files))
+
+
+def show_camera_photos(rounds: int) -> None:
+    """12-megapixel JPEGs for ResNet-18. The peer decodes them in full, and at an eighth."""
+    files = images.camera_photos() * 4
+    loads = {"raw": raw(files)}
+    contenders = [
+        demur_on(networks.bundle("ResNet-18"), loads),
+        demur_on(networks.bundle("ResNet-18", "int8"), loads, "demur, int8"),
+        peer("mosec", PLAIN, "ResNet-18", files[:48], Tuning((), batch=8)),
+        peer("mosec", DRAFTED, "ResNet-18", files, Tuning((), batch=8)),
+        peer("mosec", DRAFTED, "ResNet-18", files, Tuning(())),
+    ]
+    races.show(races.race(contenders, rounds))
 
 
 def _every_route(bundle: Path, files: list[bytes], batch: int) -> Contender:
