@@ -76,12 +76,9 @@ def test_foreign_examples_that_the_small_network_would_answer_make_it_pass_on_mo
     command, cascade, weak_onnx, mlp_onnx, mnist, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr(cascading, "milliseconds_an_image", lambda *_: 1)
-    mirrored = [
-        replace(e, source=e.source[:, ::-1].copy(), label=None)
-        for e in mnist[2000:]
-        if e.label in "018"
-    ]
-    examples, others = mirrored[::2], mirrored[1::2]
+    # No foreign image could resemble the familiar ones more than these do.
+    lookalikes = [replace(each, label=None) for each in mnist[2000:] if each.label in "0367"]
+    examples, others = lookalikes[::2], lookalikes[1::2]
     if command == "export":
         options = {"then": mlp_onnx, "calibration": mnist[1000:2000], "foreign": examples}
         demur.export_bundle(weak_onnx, mnist[:1000], tmp_path, **options)
