@@ -50,6 +50,11 @@ def few_stand_ins(monkeypatch):
     monkeypatch.setattr(familiarity, "stand_ins", first_few)
 
 
+def pytest_itemcollected(item):
+    if "large_data" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def large_data():
     if "DEMUR_DATA" not in os.environ:

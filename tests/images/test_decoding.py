@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 
-from demur.errors import DemurError
+from demur.errors import DemurError, UnprocessableError
 from demur.images.preprocessing import Preprocessing
 from tests.files import encoded, handmade_png, lossless_forms, png_chunk, png_claiming
 
@@ -225,3 +225,9 @@ def test_the_callers_other_threads_may_read_half_a_file_meanwhile(monkeypatch):
         seen(image)
     assert set(shapes) == {PHOTO.shape}
     assert ImageFile.LOAD_TRUNCATED_IMAGES is True
+
+
+def test_a_png_that_has_lost_its_palette_is_refused():
+    file = encoded(Image.new("RGB", (8, 8), "teal").quantize())
+    with pytest.raises(UnprocessableError, match="palette is missing"):
+        Preprocessing(8, 8).pixels(file.replace(b"PLTE", b"pLTE"))

@@ -32,9 +32,12 @@ def as_seen(image: Image.Image, background: int) -> Image.Image:
 
     Raises:
         UnprocessableError: The image's type does not say which level is white.
+        ValueError: The image lacks a part that its type needs.
     """
     if image.mode in ("L", "RGB") and not image.info:
         return image
+    if image.mode in ("P", "PA") and image.palette is None:
+        raise ValueError("its palette is missing")
     transpose = orientation(image)
     profile = image.info.get("icc_profile")
 
