@@ -121,3 +121,9 @@ def test_a_second_export_runs_only_the_new_images(tmp_path, images_run, monkeypa
     assert not images_run
     export(examples)
     assert sum(images_run) == 6  # Each new image, and its altered copy.
+
+
+def test_a_set_may_list_one_image_twice(tmp_path):
+    examples = photos(tmp_path, 2) * 2
+    extractor = backbone(tmp_path, examples).extractor(CPU)
+    assert extractor.extract(examples, "").examples == examples

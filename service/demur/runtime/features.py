@@ -175,6 +175,7 @@ class FeatureExtractor:
                 missing = [example for example in chunk if example not in known]
                 computed = [self._run(batch, reader) for batch in reader.read(missing)]
                 self._keep(computed, keys)
+                keys.clear()
                 if parts or computed:
                     yield FeatureSet.joined(parts + computed).select(chunk)
 
@@ -195,5 +196,5 @@ class FeatureExtractor:
         if self._cache is None or not parts:
             return
         new = FeatureSet.joined(parts)
-        own_keys = [keys.pop(example) for example in new.examples]
+        own_keys = [keys[example] for example in new.examples]
         self._cache.keep(own_keys, new.digests, new.output)
